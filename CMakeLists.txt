@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.20)
+project(gradloom VERSION 0.1.0 LANGUAGES CXX)
+
+option(GRADLOOM_PYTHON "Build the Python extension module" ${SKBUILD})
+option(GRADLOOM_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# Only the kernels gain from more optimization, and they ask for it themselves.
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Integer tensors wrap on overflow, as in NumPy.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fwrapv $<$<BOOL:${GRADLOOM_WERROR}>:-Werror>)
+
+add_subdirectory(cpp)

@@ -1,0 +1,23 @@
+// The tuned CPU backend.
+#pragma once
+
+#include "gradloom/core/backend.h"
+
+namespace gradloom {
+
+struct CpuOptions {
+  int threads = 0;         // 0 means default_thread_count().
+  bool fast_math = false;  // Allows Winograd convolution.
+  std::string isa{};       // Empty means default_isa().
+};
+
+std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options = {});
+
+// The instruction sets that this build and this machine can run, fastest first.
+std::vector<std::string> available_isas();
+// The one that GRADLOOM_ISA names, or else the fastest.
+std::string default_isa();
+// The cores that the affinity mask and the container's quota leave to this process.
+int default_thread_count();
+
+}  // namespace gradloom

@@ -1,0 +1,162 @@
+// The built-in backends, and the bridge to a backend that is written in Python.
+#include "gradloom/backends/cpu/cpu.h"
+#include "gradloom/backends/reference/reference.h"
+#include "gradloom/bindings/bindings.h"
+#include "gradloom/plan/plan.h"
+
+namespace gradloom::bindings {
+namespace {
+
+using namespace py::literals;
+
+py::object number(Scalar scalar, DType dtype) {
+  return is_float(dtype) ? py::cast(scalar.real) : py::cast(scalar.integer);
+}
+
+py::str source_of(const OpDef& op, DType operands) {
+  return py::cast(is_float(operands) ? op.formula.real_source : op.formula.integer_source);
+}
+
+// Without a plan, as when a pass asks a question, addresses are 0.
+py::list operands_to_python(const std::vector<Operand>& operands, const Plan* plan) {
+  py::list result;
+  for (const Operand& operand : operands) {
+    const bool is_stored = plan && plan->buffers[operand.buffer].place != Place::Tile;
+    result.append(py::dict("buffer"_a = operand.buffer,
+                           "address"_a = is_stored ? reinterpret_cast<uintptr_t>(plan->address_of(operand)) : 0,
+                           "is_leaf"_a = plan && plan->buffers[operand.buffer].place == Place::Leaf,
+                           "dtype"_a = operand.dtype, "shape"_a = operand.layout.shape,
+                           "strides"_a = operand.layout.strides));
+  }
+  return result;
+}
+
+py::dict instruction_to_python(const Step& map, const Instruction& instruction) {
+  const auto& [kind, dtype, args, op, constant] = instruction;
+  if (kind == Instruction::Kind::Load) return py::dict("op"_a = "load", "dtype"_a = dtype, "args"_a = args);
+  if (kind == Instruction::Kind::Constant)
+    return py::dict("op"_a = "constant", "dtype"_a = dtype, "args"_a = args, "value"_a = number(constant, dtype));
+  return py::dict("op"_a = op->name, "dtype"_a = dtype, "args"_a = args,
+                  "source"_a = source_of(*op, map.code[args.back()].dtype));
+}
+
+py::dict step_to_python(const Step& step, const Plan* plan) {
+  py::dict attrs;
+  for (const auto& [key, values] : step.attrs.lists) attrs[py::cast(key)] = values;
+  py::list code, results;
+  for (const Instruction& instruction : step.code) code.append(instruction_to_python(step, instruction));
+  for (const auto& [value, combine, neutral] : step.results) {
+    const DType dtype = step.code[value].dtype;
+    results.append(combine ? py::dict("value"_a = value, "combine"_a = source_of(*combine, dtype),
+                                      "neutral"_a = number(neutral, dtype))
+                           : py::dict("value"_a = value));
+  }
+  return py::dict("kernel"_a = step.is_map() ? "map" : step.kernel->name, "label"_a = step.label(), "attrs"_a = attrs,
+                  "scalar"_a = step.attrs.scalar.real, "inputs"_a = operands_to_python(step.inputs, plan),
+                  "outputs"_a = operands_to_python(step.outputs, plan), "code"_a = code, "results"_a = results,
+                  "epilogue"_a = step.epilogue ? py::object(step_to_python(*step.epilogue, plan)) : py::none());
+}
+
+py::list steps_to_python(const std::vector<Step>& steps, const Plan& plan) {
+  py::list result;
+  for (const Step& step : steps) result.append(step_to_python(step, &plan));
+  return result;
+}
+
+// Calls methods of a Python object from any thread.
+class PythonPeer {
+ public:
+  explicit PythonPeer(py::object object) : object_(hold(std::move(object))) {}
+  const py::object& object() const { return *object_; }
+
+ protected:
+  template <class Result = void, class... Arguments>
+  Result call(const char* method, Arguments... arguments) const {
+    const py::gil_scoped_acquire gil;
+    return object_->attr(method)(arguments...).template cast<Result>();
+  }
+
+ private:
+  std::shared_ptr<py::object> object_;
+};
+
+class PythonBuffer final : public Buffer, public PythonPeer {
+ public:
+  explicit PythonBuffer(py::object buffer)
+      : PythonPeer(std::move(buffer)), address_(object().attr("address").cast<uintptr_t>()) {}
+
+  std::byte* data() const override { return reinterpret_cast<std::byte*>(address_); }
+  void write(int64_t offset, const void* source, int64_t bytes) override {
+    call("write", offset, reinterpret_cast<uintptr_t>(source), bytes);
+  }
+  void read(int64_t offset, void* destination, int64_t bytes) const override {
+    call("read", offset, reinterpret_cast<uintptr_t>(destination), bytes);
+  }
+  void clear() override { call("clear"); }
+
+ private:
+  uintptr_t address_;
+};
+
+class PythonExecutable final : public Executable, PythonPeer {
+ public:
+  explicit PythonExecutable(py::object executable) : PythonPeer(std::move(executable)) {}
+
+  void run_setup() override { call("run_setup"); }
+  void run() override { call("run"); }
+  std::vector<double> profile() override { return call<std::vector<double>>("profile"); }
+};
+
+class PythonBackend final : public Backend, PythonPeer {
+ public:
+  explicit PythonBackend(py::object backend)
+      : PythonPeer(std::move(backend)), name_(object().attr("name").cast<std::string>()) {
+    target_.takes_epilogue = [this](const Step& step) {
+      const py::gil_scoped_acquire gil;
+      return call<bool>("takes_epilogue", step_to_python(step, nullptr));
+    };
+  }
+
+  std::string name() const override { return name_; }
+  const Target& target() const override { return target_; }
+
+  std::shared_ptr<Buffer> allocate(int64_t bytes) override {
+    const py::gil_scoped_acquire gil;
+    return buffer_from_python(call<py::object>("allocate", bytes));
+  }
+
+  std::unique_ptr<Executable> prepare(const Plan& plan) override {
+    const py::gil_scoped_acquire gil;
+    return std::make_unique<PythonExecutable>(
+        call<py::object>("prepare", steps_to_python(plan.setup, plan), steps_to_python(plan.steps, plan)));
+  }
+
+ private:
+  std::string name_;
+  Target target_;
+};
+
+}  // namespace
+
+std::shared_ptr<Buffer> buffer_from_python(py::object buffer) {
+  return std::make_shared<PythonBuffer>(std::move(buffer));
+}
+
+py::object buffer_to_python(const Buffer& buffer) {
+  const auto* peer = dynamic_cast<const PythonBuffer*>(&buffer);
+  return peer ? peer->object() : py::none();
+}
+
+void bind_backends(py::module_& module) {
+  py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend").def_property_readonly("name", &Backend::name);
+  module.def("reference_backend", make_reference_backend);
+  module.def("cpu_backend", [](int threads, bool fast_math) { return make_cpu_backend({threads, fast_math}); });
+  module.def("python_backend", [](py::object backend) -> std::shared_ptr<Backend> {
+    return std::make_shared<PythonBackend>(std::move(backend));
+  });
+  module.def("available_isas", available_isas);
+  module.def("default_isa", default_isa);
+  module.def("default_thread_count", default_thread_count);
+}
+
+}  // namespace gradloom::bindings

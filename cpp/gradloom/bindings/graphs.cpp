@@ -1,0 +1,152 @@
+#include "gradloom/autodiff/gradients.h"
+#include "gradloom/autodiff/optimizer.h"
+#include "gradloom/bindings/bindings.h"
+#include "gradloom/core/host_buffer.h"
+#include "gradloom/core/leaves.h"
+#include "gradloom/plan/inspect.h"
+
+namespace gradloom::bindings {
+namespace {
+
+using RunnerPtr = std::shared_ptr<Runner>;
+
+const Tensor& fed_leaf(Runner& runner, py::handle key) {
+  static PyObject* const handle_name = PyUnicode_InternFromString("_handle");
+  const bool is_name = py::isinstance<py::str>(key);
+  const py::object handle = is_name ? py::none() : py::getattr(key, handle_name, py::none());
+  if (!is_name && !py::isinstance<Tensor>(handle)) {
+    fail<TypeError>("run: feeds are keyed by tensors or their names, not by ", Py_TYPE(key.ptr())->tp_name);
+  }
+  const Tensor& leaf = is_name ? runner.leaf_named(key.cast<std::string>()) : handle.cast<const Tensor&>();
+  if (leaf.context() != runner.graph().context) fail("run: ", leaf, " belongs to a different context");
+  if (leaf.made_by(kConstant) || leaf.op().kind != OpKind::Leaf)
+    fail("run: ", leaf, " is not an input, so it cannot be fed");
+  return leaf;
+}
+
+// Feeding, running and reading happen under one lock, so threads that share a graph each get their own results.
+// `convert(data, handle)` makes an exact array of whatever else is fed.
+py::object run(Runner& runner, const py::dict& feeds, const py::function& convert, bool returns_outputs) {
+  struct Feed {
+    Tensor leaf;
+    py::array array;
+    const void* data;
+  };
+  std::vector<Feed> fed;
+  fed.reserve(feeds.size());
+  for (const auto& [key, value] : feeds) {
+    const Tensor leaf = fed_leaf(runner, key);
+    const auto array =
+        is_array_of(value, leaf.type()) ? py::reinterpret_borrow<py::array>(value) : py::array(convert(value, leaf));
+    if (!array.is(value) && !is_array_of(array, leaf.type()))
+      fail<TypeError>("run: the data for ", leaf, " has the wrong type");
+    fed.push_back({leaf, array, array.data()});
+  }
+  const Tensors& outputs = runner.graph().outputs;
+  py::tuple results(returns_outputs ? outputs.size() : 0);
+  std::vector<void*> destinations(results.size());
+  for (size_t i = 0; i < destinations.size(); ++i) {
+    check_host_can_hold(byte_size(outputs[i].dtype(), outputs[i].count()));
+    py::array array = new_array(outputs[i].type());
+    destinations[i] = array.mutable_data();
+    results[i] = std::move(array);
+  }
+  {
+    const py::gil_scoped_release released;
+    const auto held = runner.graph().context->lock();
+    for (const Feed& feed : fed) feed.leaf.storage().write(feed.data);
+    runner.compute();
+    for (size_t i = 0; i < destinations.size(); ++i) runner.read_output(i, destinations[i]);
+  }
+  return results.size() == 1 ? py::object(results[0]) : py::object(results);
+}
+
+// Optimizers are not thread-safe themselves, so graphs are built from them under the context's lock.
+RunnerPtr optimized(const Runner& backward, Optimizer& optimizer) {
+  const auto held = backward.graph().context->lock();
+  return Runner::create(optimize(backward.graph(), optimizer));
+}
+
+void bind_optimizer(py::module_& module) {
+  using Settings = Optimizer::Settings;
+  py::class_<Settings>(module, "OptimizerSettings")
+      .def(py::init())
+      .def_readwrite("lr", &Settings::learning_rate)
+      .def_readwrite("weight_decay", &Settings::weight_decay)
+      .def_readwrite("max_grad_norm", &Settings::max_grad_norm)
+      .def_readwrite("momentum", &Settings::momentum)
+      .def_readwrite("l1_decay", &Settings::l1_decay)
+      .def_readwrite("beta1", &Settings::beta1)
+      .def_readwrite("beta2", &Settings::beta2)
+      .def_readwrite("eps", &Settings::epsilon);
+  py::class_<Optimizer>(module, "Optimizer")
+      .def(py::init([](bool is_adamw, const Settings& settings) {
+        return Optimizer(is_adamw ? Optimizer::Rule::AdamW : Optimizer::Rule::SGD, settings);
+      }))
+      .def("settings", [](const Optimizer& self) { return self.settings(); })
+      .def("set_settings", &Optimizer::set_settings, WithoutGil())
+      .def("set_weight_decay", &Optimizer::set_weight_decay, WithoutGil())
+      .def("state_of", &Optimizer::state_of)
+      .def("steps_of", &Optimizer::steps_of, WithoutGil())
+      .def("set_steps_of", &Optimizer::set_steps_of, WithoutGil())
+      .def("reset", &Optimizer::reset, WithoutGil());
+}
+
+}  // namespace
+
+void bind_graphs(py::module_& module) {
+  bind_optimizer(module);
+  py::class_<Runner, RunnerPtr>(module, "Graph")
+      .def(py::init(
+          [](const ContextPtr& context, const Tensors& outputs) { return Runner::create({context, outputs}); }))
+      .def_property_readonly("outputs", [](const Runner& self) { return self.graph().outputs; })
+      .def_property_readonly("params", [](const Runner& self) { return self.graph().params; })
+      .def("nodes", [](const Runner& self) { return topological_order(self.graph().roots()); })
+      .def(
+          "extended",
+          [](const Runner& self, const Tensors& more) { return Runner::create(self.graph().extended(more)); },
+          WithoutGil())
+      .def(
+          "assigning",
+          [](const Runner& self, const std::vector<std::pair<Tensor, Tensor>>& writes) {
+            Graph graph = self.graph();
+            for (const auto& [target, value] : writes) graph = graph.assigning(target, value);
+            return Runner::create(std::move(graph));
+          },
+          WithoutGil())
+      .def(
+          "freezing", [](const Runner& self) { return Runner::create(self.graph().freezing()); }, WithoutGil())
+      .def("backward", [](const Runner& self, const Tensor& loss,
+                          bool accumulate) { return Runner::create(backward(self.graph(), loss, accumulate)); })
+      .def("optimize", optimized, WithoutGil())
+      .def(
+          "zero_grad", [](const Runner& self) { self.graph().zero_grad(); }, WithoutGil())
+      .def(
+          "reset_optimizer", [](const Runner& self) { self.graph().reset_optimizer(); }, WithoutGil())
+      .def("run", run)
+      .def("leaf_named", [](Runner& self, const std::string& name) { return self.leaf_named(name); })
+      .def("compute", &Runner::compute, WithoutGil())
+      .def(
+          "arena_bytes", [](Runner& self) { return self.plan().arena_bytes; }, WithoutGil())
+      .def(
+          "profile",
+          [](Runner& self, int repeats) {
+            std::vector<std::tuple<std::string, Shape, double>> rows;
+            for (const auto& [label, shape, seconds] : self.profile(repeats)) rows.emplace_back(label, shape, seconds);
+            return rows;
+          },
+          WithoutGil())
+      .def("describe", describe, WithoutGil())
+      .def(
+          "to_dot", [](const Runner& self) { return to_dot(self.graph()); }, WithoutGil())
+      .def("first_nan", [](const Runner& self) { return first_nan(self.graph()); }, WithoutGil());
+  module.def(
+      "step_from_accumulators",
+      [](const Tensors& params, Optimizer& optimizer) {
+        return Runner::create(step_from_accumulators(params, optimizer));
+      },
+      WithoutGil());
+  module.def("grad", grad);
+}
+
+}  // namespace gradloom::bindings

@@ -1,0 +1,60 @@
+#include "gradloom/bindings/bindings.h"
+
+namespace gradloom::bindings {
+
+const py::dtype& numpy_dtype(DType dtype) {
+  // Never freed, as the interpreter is gone by the time that statics are.
+  static std::array<py::dtype*, 8> known{};
+  py::dtype*& entry = known[static_cast<size_t>(dtype)];
+  if (!entry) {
+    if (dtype == DType::BFloat16) py::module_::import("ml_dtypes");
+    entry = new py::dtype(std::string(name_of(dtype)));
+  }
+  return *entry;
+}
+
+py::array new_array(const TensorType& type) { return py::array(numpy_dtype(type.dtype), type.shape); }
+
+bool is_array_of(py::handle object, const TensorType& type) {
+  if (!py::isinstance<py::array>(object)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(object);
+  constexpr int kFlags = int{py::array::c_style} | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
+  return (array.flags() & kFlags) == kFlags && array.dtype().equal(numpy_dtype(type.dtype)) &&
+         std::equal(type.shape.begin(), type.shape.end(), array.shape(), array.shape() + array.ndim());
+}
+
+std::shared_ptr<py::object> hold(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            const py::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+namespace {
+
+void translate(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const ValueError& error) {
+    py::set_error(PyExc_ValueError, error.what());
+  } catch (const TypeError& error) {
+    py::set_error(PyExc_TypeError, error.what());
+  } catch (const IndexError& error) {
+    py::set_error(PyExc_IndexError, error.what());
+  } catch (const MemoryError& error) {
+    py::set_error(PyExc_MemoryError, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace gradloom::bindings
+
+PYBIND11_MODULE(_core, module) {
+  using namespace gradloom::bindings;
+  module.doc() = "gradloom's C++ core. Private: use the wrappers in the gradloom package.";
+  py::register_local_exception_translator(translate);
+  bind_backends(module);
+  bind_tensors(module);
+  bind_graphs(module);
+  bind_ops(module);
+}

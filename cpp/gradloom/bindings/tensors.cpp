@@ -1,0 +1,129 @@
+#include "gradloom/bindings/bindings.h"
+#include "gradloom/core/host_buffer.h"
+#include "gradloom/core/leaves.h"
+#include "gradloom/ops/markers.h"
+#include "gradloom/plan/runner.h"
+
+namespace gradloom::bindings {
+namespace {
+
+const OpDef& role_named(std::string_view name) {
+  for (const OpDef* role : {&kInput, &kParam, &kConstant, &kState}) {
+    if (role->name == name) return *role;
+  }
+  fail("there is no kind of leaf called ", name);
+}
+
+py::array read_all(const Tensor& tensor) {
+  check_host_can_hold(byte_size(tensor.dtype(), tensor.count()));
+  py::array array = new_array(tensor.type());
+  void* data = array.mutable_data();
+  {
+    const py::gil_scoped_release released;
+    read_tensor(tensor, data);
+  }
+  return array;
+}
+
+py::array read_part(const Tensor& leaf, int64_t start, int64_t count) {
+  py::array array = new_array({leaf.dtype(), {std::clamp<int64_t>(count, 0, leaf.count())}});
+  void* data = array.mutable_data();
+  {
+    const py::gil_scoped_release released;
+    leaf.storage().read(data, start, count);
+  }
+  return array;
+}
+
+void write_part(const Tensor& leaf, const py::array& array, int64_t start) {
+  const int64_t count = array.size();
+  if (!is_array_of(array, {leaf.dtype(), Shape(array.shape(), array.shape() + array.ndim())})) {
+    fail<TypeError>("writing to ", leaf, " needs a contiguous array of its dtype");
+  }
+  const void* data = array.data();
+  const py::gil_scoped_release released;
+  leaf.storage().write(data, start, count);
+}
+
+// Gives (what keeps the memory alive, its address, its strides in elements).
+py::tuple share(const Tensor& leaf) {
+  std::shared_ptr<Buffer> buffer;
+  {
+    const py::gil_scoped_release released;
+    buffer = leaf.storage().share();
+  }
+  py::object owner = buffer_to_python(*buffer);
+  if (owner.is_none()) {
+    owner = py::capsule(new std::shared_ptr<Buffer>(buffer),
+                        [](void* held) { delete static_cast<std::shared_ptr<Buffer>*>(held); });
+  }
+  return py::make_tuple(owner, reinterpret_cast<uintptr_t>(buffer->data()), leaf.storage().layout().strides);
+}
+
+// With an address, `owner` keeps that host memory alive. Without, it is a buffer of the context's Python backend.
+Tensor adopt(const ContextPtr& context, std::string_view role, DType dtype, const Shape& shape, const Ints& strides,
+             py::object owner, std::optional<uintptr_t> address) {
+  const std::shared_ptr<Buffer> buffer =
+      address ? std::make_shared<HostBuffer>(reinterpret_cast<std::byte*>(*address),
+                                             byte_size(dtype, element_count(shape)), hold(std::move(owner)))
+              : buffer_from_python(std::move(owner));
+  const py::gil_scoped_release released;
+  return leaf_over(context, role_named(role), Storage::adopt(*context, dtype, {shape, strides}, buffer));
+}
+
+py::dict attrs_of(const Tensor& tensor) {
+  py::dict attrs;
+  for (const auto& [key, values] : tensor.attrs().lists) attrs[py::cast(key)] = values;
+  attrs["real"] = tensor.attrs().scalar.real;
+  attrs["integer"] = tensor.attrs().scalar.integer;
+  return attrs;
+}
+
+}  // namespace
+
+void bind_tensors(py::module_& module) {
+  py::class_<Context, ContextPtr> context(module, "Context");
+  py::class_<Tensor>(module, "Tensor")
+      .def("__bool__", &Tensor::operator bool)
+      .def("__str__", [](const Tensor& self) { return text(self); })
+      .def_property_readonly("id", [](const Tensor& self) { return self.node()->id; })
+      .def_property_readonly("shape", [](const Tensor& self) { return py::tuple(py::cast(self.shape())); })
+      .def_property_readonly("dtype", [](const Tensor& self) { return numpy_dtype(self.dtype()); })
+      .def_property_readonly("op", [](const Tensor& self) { return self.op().name; })
+      .def_property_readonly("inputs", [](const Tensor& self) { return self.inputs(); })
+      .def_property_readonly("attrs", attrs_of)
+      .def_property("name", &Tensor::name, [](const Tensor& self, std::string name) { self.set_name(std::move(name)); })
+      .def_property(
+          "trainable", [](const Tensor& self) { return self.node()->trainable; },
+          [](const Tensor& self, bool trainable) {
+            if (trainable && !self.made_by(kParam)) fail(self, " is not a parameter, so it cannot be trained");
+            self.node()->trainable = trainable;
+          })
+      .def("accumulator", py::overload_cast<const Tensor&>(accumulator_of), WithoutGil())
+      .def("read", read_all)
+      .def("read_part", read_part)
+      .def("write", write_part)
+      .def(
+          "clear", [](const Tensor& self) { self.storage().clear(); }, WithoutGil())
+      .def("fill_uniform", fill_uniform, WithoutGil())
+      .def("fill_normal", fill_normal, WithoutGil())
+      .def("share", share);
+  module.attr("NO_TENSOR") = Tensor();
+
+  context.def(py::init(&Context::create))
+      .def("close", &Context::close, WithoutGil())
+      .def_property_readonly("closed", &Context::closed)
+      .def("find", &Context::find)
+      .def("random_state", &Context::random_state)
+      .def(
+          "leaf",
+          [](const ContextPtr& self, std::string_view role, const Shape& shape, DType dtype) {
+            return make_leaf(self, role_named(role), shape, dtype);
+          },
+          WithoutGil())
+      .def("adopt", adopt);
+  module.def("topological_order", topological_order);
+  module.def("check_dtype", [](DType dtype) { return dtype; });
+}
+
+}  // namespace gradloom::bindings

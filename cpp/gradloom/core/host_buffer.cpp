@@ -1,0 +1,64 @@
+#include "gradloom/core/host_buffer.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "gradloom/core/errors.h"
+#include "gradloom/core/shape.h"
+
+namespace gradloom {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+constexpr int64_t kHugePage = 2 << 20;
+// From here up, memory is mapped: it costs nothing until touched, and returns to the system when freed.
+constexpr int64_t kMappedBytes = 128 << 10;
+
+[[noreturn]] void out_of_memory(int64_t bytes) { fail<MemoryError>("cannot allocate ", bytes, " bytes of memory"); }
+
+}  // namespace
+
+void check_host_can_hold(int64_t bytes) {
+  // The kernel would grant more than there is, and kill the process when it is touched.
+  static const int64_t physical = static_cast<int64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (bytes > physical) fail<MemoryError>("cannot allocate ", bytes, " bytes: this machine has ", physical);
+}
+
+HostBuffer::HostBuffer(int64_t bytes) : bytes_(bytes) {
+  check_host_can_hold(bytes);
+  if (bytes < kMappedBytes) {
+    data_ = static_cast<std::byte*>(std::aligned_alloc(kAlignment, round_up(bytes + 1, kAlignment)));
+    if (!data_) out_of_memory(bytes);
+    owner_.reset(data_, [](void* block) { std::free(block); });
+    std::memset(data_, 0, bytes);
+    return;
+  }
+  const int64_t alignment = bytes >= kHugePage ? kHugePage : kAlignment, mapped = bytes + alignment;
+  void* block = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) out_of_memory(bytes);
+  owner_.reset(block, [mapped](void* start) { munmap(start, mapped); });
+  data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<intptr_t>(block), alignment));
+#ifdef MADV_HUGEPAGE
+  madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+HostBuffer::HostBuffer(std::byte* data, int64_t bytes, std::shared_ptr<void> owner)
+    : data_(data), bytes_(bytes), owner_(std::move(owner)) {}
+
+void HostBuffer::write(int64_t offset, const void* source, int64_t bytes) {
+  if (bytes) std::memmove(data_ + offset, source, bytes);
+}
+
+void HostBuffer::read(int64_t offset, void* destination, int64_t bytes) const {
+  if (bytes) std::memcpy(destination, data_ + offset, bytes);
+}
+
+void HostBuffer::clear() {
+  if (bytes_) std::memset(data_, 0, bytes_);
+}
+
+}  // namespace gradloom

@@ -1,0 +1,29 @@
+// Buffers in the host's memory.
+#pragma once
+
+#include "gradloom/core/backend.h"
+
+namespace gradloom {
+
+class HostBuffer : public Buffer {
+ public:
+  // Zero-filled. Throws MemoryError.
+  explicit HostBuffer(int64_t bytes);
+  // Borrows memory that `owner` keeps alive.
+  HostBuffer(std::byte* data, int64_t bytes, std::shared_ptr<void> owner);
+
+  std::byte* data() const override { return data_; }
+  void write(int64_t offset, const void* source, int64_t bytes) override;
+  void read(int64_t offset, void* destination, int64_t bytes) const override;
+  void clear() override;
+
+ private:
+  std::byte* data_ = nullptr;
+  int64_t bytes_;
+  std::shared_ptr<void> owner_;
+};
+
+// Throws MemoryError if the machine cannot hold `bytes` at all.
+void check_host_can_hold(int64_t bytes);
+
+}  // namespace gradloom

@@ -1,0 +1,90 @@
+#include "gradloom/core/tensor.h"
+
+#include <unordered_set>
+
+namespace gradloom {
+
+Node::~Node() {
+  if (!name.empty()) context->forget_if_dropped(name);
+  // Nested destructors hand their inputs to the outermost one: a long chain would overflow the stack.
+  thread_local Tensors* orphans = nullptr;
+  if (orphans) {
+    for (Tensor& input : inputs) orphans->push_back(std::move(input));
+    return;
+  }
+  Tensors pending = std::move(inputs);
+  orphans = &pending;
+  while (!pending.empty()) {
+    const Tensor last = std::move(pending.back());
+    pending.pop_back();
+  }
+  orphans = nullptr;
+}
+
+const Tensor& Tensor::set_name(std::string name) const {
+  if (!node_->name.empty() && context()->find(node_->name).is(*this)) {
+    context()->remember(node_->name, nullptr);
+    context()->forget_if_dropped(node_->name);
+  }
+  node_->name = std::move(name);
+  if (!node_->name.empty()) context()->remember(node_->name, node_);
+  return *this;
+}
+
+Storage& Tensor::storage() const {
+  if (!node_->storage) fail(*this, " is the result of ", op().name, ": only inputs and parameters hold data");
+  return *node_->storage;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {
+  if (!tensor.name().empty()) stream << '"' << tensor.name() << "\" ";
+  return stream << tensor.dtype() << show(tensor.shape());
+}
+
+void check_same_context(std::string_view op, const Tensor& a, const Tensor& b) {
+  if (a.context() != b.context()) fail(op, ": ", a, " and ", b, " belong to different contexts");
+}
+
+Tensor source_op(const ContextPtr& context, const OpDef& op, TensorType type, Attrs attrs) {
+  static std::atomic<uint64_t> next_id = 0;
+  if (!context) fail(op.name, ": no context was given");
+  context->check_open();
+  check_shape(op.name, type.shape);
+  auto node = std::make_shared<Node>();
+  node->context = context;
+  node->op = &op;
+  node->attrs = std::move(attrs);
+  node->type = std::move(type);
+  node->id = next_id++;
+  return Tensor(std::move(node));
+}
+
+Tensor apply_op(const OpDef& op, Tensors inputs, Attrs attrs) {
+  if (inputs.empty()) fail(op.name, ": needs at least one tensor");
+  for (const Tensor& input : inputs) check_same_context(op.name, inputs[0], input);
+  TensorType type = op.infer(op, inputs, attrs);
+  Tensor result = source_op(inputs[0].context(), op, std::move(type), std::move(attrs));
+  result.node()->inputs = std::move(inputs);
+  return result;
+}
+
+Tensors topological_order(const Tensors& roots) {
+  Tensors order;
+  std::unordered_set<const Node*> seen;
+  std::vector<std::pair<const Tensor*, size_t>> path;
+  for (const Tensor& root : roots) {
+    if (seen.insert(root.node()).second) path.emplace_back(&root, 0);
+    while (!path.empty()) {
+      auto& [tensor, next] = path.back();
+      if (next == tensor->inputs().size()) {
+        order.push_back(*tensor);
+        path.pop_back();
+      } else if (const Tensor& input = tensor->input(next++); seen.insert(input.node()).second) {
+        path.emplace_back(&input, 0);
+      }
+    }
+  }
+  return order;
+}
+
+}  // namespace gradloom

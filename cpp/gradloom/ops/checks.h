@@ -1,0 +1,21 @@
+// Argument checks that the op families share. Each names `op` in its error.
+#pragma once
+
+#include "gradloom/core/tensor.h"
+
+namespace gradloom {
+
+// Counts a negative axis from the end. `added` allows for axes that the op is about to insert.
+int64_t checked_axis(std::string_view op, const Tensor& x, int64_t axis, int64_t added = 0);
+// Sorted, without repeats. Nothing means every axis.
+Ints checked_axes(std::string_view op, const Tensor& x, const std::optional<Ints>& axes, int64_t added = 0);
+void check_float(std::string_view op, const Tensor& x);
+void check_integer(std::string_view op, const Tensor& x);
+// Passes an undefined tensor. `role` is what the op calls it, such as "bias".
+void check_companion(std::string_view op, std::string_view role, const Tensor& tensor, const Shape& wanted,
+                     const Tensor& x);
+
+// The shape rule of ops whose output is typed like their first input.
+TensorType same_type(const OpDef&, const Tensors& inputs, const Attrs&);
+
+}  // namespace gradloom

@@ -1,0 +1,115 @@
+#include "gradloom/ops/convolution.h"
+
+#include "gradloom/ops/checks.h"
+#include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/views.h"
+
+namespace gradloom {
+namespace {
+
+TensorType infer_conv(const OpDef&, const Tensors&, const Attrs& attrs) {
+  return {DType::Float32, attrs.list("shape")};
+}
+
+// The three ops are bilinear, and each one's gradients are the other two.
+Tensor sibling(const OpDef& op, const Tensor& y, size_t input, const Tensor& a, const Tensor& b) {
+  return apply_op(op, {a, b}, y.attrs().with("shape", y.input(input).shape()));
+}
+
+Tensor as_filter(std::string_view op, const Tensor& x, const Tensor& weight, int64_t dims, int64_t groups) {
+  check_same_context(op, x, weight);
+  check_float(op, weight);
+  if (weight.rank() != dims + 2) fail(op, ": the weight for ", x, " must have ", dims + 2, " axes, and it is ", weight);
+  if (groups < 1 || weight.size(0) % groups != 0 || groups > kMaxElements / std::max<int64_t>(weight.size(1), 1)) {
+    fail(op, ": ", groups, " groups do not divide the first axis of the weight ", weight);
+  }
+  return dims == 1 ? expand_dims(as_float32(weight), {2}) : as_float32(weight);
+}
+
+Ints kernel_of(const Tensor& weight) { return {weight.shape().begin() + 2, weight.shape().end()}; }
+
+Tensor finish(std::string_view op, const Tensor& images, const Tensor& x, const Tensor& weight, const Tensor& bias,
+              int64_t dims) {
+  check_companion(op, "bias", bias, {images.size(1)}, weight);
+  return from_images(bias ? images + along_axis(bias, 1, 4) : images, x, dims, promote(x.dtype(), weight.dtype()));
+}
+
+}  // namespace
+
+const OpDef kConv{.name = "conv",
+                  .infer = infer_conv,
+                  .gradient =
+                      [](const Tensor& y, const Tensor& g) {
+                        return Tensors{sibling(kConvInputGrad, y, 0, g, y.input(1)),
+                                       sibling(kConvFilterGrad, y, 1, y.input(0), g)};
+                      },
+                  .input_arrangements = {Arrangement::ChannelsLast, Arrangement::Filter},
+                  .output_arrangement = Arrangement::ChannelsLast,
+                  .batching = Batching::SharedWeights,
+                  .is_product = true,
+                  .scales_with_filters = true};
+
+const OpDef kConvInputGrad{.name = "conv_input_grad",
+                           .infer = infer_conv,
+                           .gradient =
+                               [](const Tensor& y, const Tensor& g) {
+                                 return Tensors{sibling(kConv, y, 0, g, y.input(1)),
+                                                sibling(kConvFilterGrad, y, 1, g, y.input(0))};
+                               },
+                           .input_arrangements = {Arrangement::ChannelsLast, Arrangement::Filter},
+                           .output_arrangement = Arrangement::ChannelsLast,
+                           .batching = Batching::SharedWeights,
+                           .is_product = true};
+
+const OpDef kConvFilterGrad{.name = "conv_filter_grad",
+                            .infer = infer_conv,
+                            .gradient =
+                                [](const Tensor& y, const Tensor& g) {
+                                  return Tensors{sibling(kConvInputGrad, y, 0, y.input(1), g),
+                                                 sibling(kConv, y, 1, y.input(0), g)};
+                                },
+                            .input_arrangements = {Arrangement::ChannelsLast, Arrangement::ChannelsLast},
+                            .output_arrangement = Arrangement::Filter,
+                            .batching = Batching::Summed,
+                            .is_product = true};
+
+Tensor conv(int64_t dims, const Tensor& x, const Tensor& weight, const Tensor& bias, const WindowOptions& options,
+            int64_t groups) {
+  const std::string_view op = dims == 1 ? "conv1d" : "conv2d";
+  const Tensor images = as_images(op, x, dims), filter = as_filter(op, x, weight, dims, groups);
+  if (images.size(1) != filter.size(1) * groups) {
+    fail(op, ": ", x, " has ", images.size(1), " channels but the weight ", weight, " takes ", filter.size(1) * groups);
+  }
+  const Window window = Window::checked(op, dims, images, kernel_of(weight), options);
+  window.check_fits(op, x, images.shape());
+  const Attrs attrs =
+      window.attrs().with("groups", {groups}).with("shape", window.output_shape(images.shape(), filter.size(0)));
+  return finish(op, apply_op(kConv, {images, filter}, attrs), x, weight, bias, dims);
+}
+
+Tensor conv_transpose(int64_t dims, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                      const WindowOptions& options, int64_t groups, const Ints& output_padding) {
+  const std::string_view op = dims == 1 ? "conv_transpose1d" : "conv_transpose2d";
+  const Tensor images = as_images(op, x, dims), filter = as_filter(op, x, weight, dims, groups);
+  if (images.size(1) != filter.size(0)) {
+    fail(op, ": ", x, " has ", images.size(1), " channels but the weight ", weight, " takes ", filter.size(0));
+  }
+  if (options.same_padding) fail(op, ": padding must be given in numbers");
+  const Window window = Window::checked(op, dims, images, kernel_of(weight), options);
+  const Window::Pair extra = spatial_pair(op, "output padding", dims, output_padding, 0, 0);
+  Shape shape{images.size(0), filter.size(1) * groups};
+  for (int axis = 0; axis < 2; ++axis) {
+    if (extra[axis] >= window.stride[axis])
+      fail(op, ": output padding ", show(output_padding), " must be less than the stride");
+    check_shape(op, {images.size(2 + axis), window.stride[axis]});
+    shape.push_back((images.size(2 + axis) - 1) * window.stride[axis] + window.span(axis) - window.before[axis] -
+                    window.after[axis] + extra[axis]);
+    if (shape.back() < 1 || images.size(2 + axis) < 1)
+      fail(op, ": ", x, " with the weight ", weight, " and this padding leaves no output");
+  }
+  window.check_fits(op, x, shape);
+  const Attrs attrs = window.attrs().with("groups", {groups}).with("shape", shape);
+  return finish(op, apply_op(kConvInputGrad, {images, filter}, attrs), x, weight, bias, dims);
+}
+
+}  // namespace gradloom

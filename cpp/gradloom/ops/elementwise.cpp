@@ -1,0 +1,281 @@
+#include "gradloom/ops/elementwise.h"
+
+#include <algorithm>
+#include <numbers>
+#include <unordered_map>
+
+#include "gradloom/ops/formulas.h"
+#include "gradloom/ops/sources.h"
+#include "gradloom/ops/views.h"
+
+namespace gradloom {
+namespace {
+
+using namespace formulas;
+
+// What dtypes an op takes and gives.
+enum class Typing {
+  Float,   // Integers become float32.
+  Number,  // Anything but two booleans.
+  Any,
+  Compare,  // Gives bool.
+  Logic,    // Operands become bool.
+  Bits,     // Integers and booleans.
+  Select,   // A bool, then two of any type.
+};
+
+TensorType infer_value(const OpDef& op, const Tensors& inputs, const Attrs&) {
+  Shape shape = inputs[0].shape();
+  for (size_t i = 1; i < inputs.size(); ++i) {
+    auto joint = broadcast_shapes(shape, inputs[i].shape());
+    if (!joint) {
+      fail(op.name, ": the shapes of ", inputs[0], inputs.size() > 2 ? text(", ", inputs[1]) : "", " and ",
+           inputs.back(), " do not broadcast");
+    }
+    shape = std::move(*joint);
+  }
+  return {inputs.back().dtype(), shape};
+}
+
+TensorType infer_truth(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  return {DType::Bool, infer_value(op, inputs, attrs).shape};
+}
+
+struct Entry {
+  Entry(std::string_view name, size_t operands, Typing types, Formula formula,
+        decltype(OpDef::gradient) gradient = nullptr, decltype(OpDef::simplify) simplify = nullptr)
+      : op{name,
+           OpKind::Elementwise,
+           types == Typing::Compare ? infer_truth : infer_value,
+           gradient,
+           simplify,
+           nullptr,
+           formula},
+        arity(operands),
+        typing(types) {}
+
+  OpDef op;
+  size_t arity;
+  Typing typing;
+};
+
+bool is_literal(const Tensor& tensor, double value) {
+  const auto scalar = literal_value(tensor);
+  return scalar && scalar->real == value;
+}
+
+// Drops an operand that changes nothing: kNeutral on the right or, if the op commutes, on the left.
+template <int kNeutral, bool kCommutes>
+Tensor drop_neutral(const Tensor& y) {
+  if (is_literal(y.input(1), kNeutral)) return broadcast_to(y.input(0), y.shape());
+  return kCommutes && is_literal(y.input(0), kNeutral) ? broadcast_to(y.input(1), y.shape()) : Tensor();
+}
+
+Tensor simplify_power(const Tensor& y) {
+  const Tensor x = broadcast_to(y.input(0), y.shape());
+  const Tensor& exponent = y.input(1);
+  if (is_literal(exponent, 1)) return x;
+  if (is_literal(exponent, 2)) return x * x;
+  if (y.dtype() != DType::Float32) return {};
+  if (is_literal(exponent, 3)) return x * x * x;
+  if (is_literal(exponent, 0.5)) return unary("sqrt", x);
+  if (is_literal(exponent, -0.5)) return unary("rsqrt", x);
+  return is_literal(exponent, -1) ? 1 / x : Tensor();
+}
+
+Tensors power_gradient(const Tensor& y, const Tensor& g) {
+  const Tensor &a = y.input(0), &b = y.input(1);
+  if (is_literal(b, 0)) return {full_like(a, 0), {}};
+  if (literal_value(b)) return {g * b * binary("pow", a, b - 1), {}};
+  // Zeros are swapped out before pow and log see them, or 0 * inf would poison a second derivative.
+  const Tensor at_zero = both(equal(a, 0), binary("less_equal", 0, b));
+  return {g * b * binary("pow", a, where(equal(b, 0), 1, b - 1)), g * y * unary("log", where(at_zero, 1, a))};
+}
+
+// A tie shares the gradient, as in PyTorch.
+Tensor unless_beaten(const Tensor& g, const Tensor& beaten, const Tensor& tie) {
+  return where(beaten, 0, where(tie, g * 0.5, g));
+}
+
+#define ARGUMENTS(T) [[maybe_unused]] T a, [[maybe_unused]] T b, [[maybe_unused]] T c
+#define REAL(...) [](ARGUMENTS(double)) -> double { return __VA_ARGS__; }, #__VA_ARGS__
+#define INTEGER(...) [](ARGUMENTS(int64_t)) -> int64_t { return __VA_ARGS__; }, #__VA_ARGS__
+#define EITHER(...) REAL(__VA_ARGS__), INTEGER(__VA_ARGS__)
+// The operands' gradients, from the first operand a, the last operand b, the output y and its gradient g.
+#define GRADIENT(...)                                                              \
+  [](const Tensor& y, [[maybe_unused]] const Tensor& g) -> Tensors {               \
+    [[maybe_unused]] const Tensor &a = y.inputs().front(), &b = y.inputs().back(); \
+    return {__VA_ARGS__};                                                          \
+  }
+
+const std::vector<Entry>& table() {
+  using enum Typing;
+  const auto flat = GRADIENT(full_like(a, 0));
+  static const std::vector<Entry> entries{
+      {"negative", 1, Number, {EITHER(-a)}, GRADIENT(-g)},
+      {"abs", 1, Number, {REAL(fabs(a)), INTEGER(a < 0 ? -a : a)}, GRADIENT(g * unary("sign", a))},
+      {"sign",
+       1,
+       Number,
+       {EITHER(a > 0   ? 1
+               : a < 0 ? -1
+                       : a)},
+       flat},
+      {"floor", 1, Number, {REAL(floor(a)), INTEGER(a)}, flat},
+      {"ceil", 1, Number, {REAL(ceil(a)), INTEGER(a)}, flat},
+      {"round", 1, Number, {REAL(rint(a)), INTEGER(a)}, flat},
+      {"trunc", 1, Number, {REAL(trunc(a)), INTEGER(a)}, flat},
+      {"exp", 1, Float, {REAL(exp(a))}, GRADIENT(g * y)},
+      {"expm1", 1, Float, {REAL(expm1(a))}, GRADIENT(g * (y + 1))},
+      {"log", 1, Float, {REAL(log(a))}, GRADIENT(g / a)},
+      {"log1p", 1, Float, {REAL(log1p(a))}, GRADIENT(g / (a + 1))},
+      {"sqrt", 1, Float, {REAL(sqrt(a))}, GRADIENT(g / (y * 2))},
+      {"rsqrt", 1, Float, {REAL(1 / sqrt(a))}, GRADIENT(g * (y * y * y * -0.5))},
+      {"sin", 1, Float, {REAL(sin(a))}, GRADIENT(g * unary("cos", a))},
+      {"cos", 1, Float, {REAL(cos(a))}, GRADIENT(g * -unary("sin", a))},
+      {"tan", 1, Float, {REAL(tan(a))}, GRADIENT(g * (y * y + 1))},
+      {"asin", 1, Float, {REAL(asin(a))}, GRADIENT(g * unary("rsqrt", 1 - a * a))},
+      {"acos", 1, Float, {REAL(acos(a))}, GRADIENT(g * -unary("rsqrt", 1 - a * a))},
+      {"atan", 1, Float, {REAL(atan(a))}, GRADIENT(g / (a * a + 1))},
+      {"tanh", 1, Float, {REAL(tanh(a))}, GRADIENT(g * (1 - y * y))},
+      {"erf", 1, Float, {REAL(erf(a))}, GRADIENT(g * (unary("exp", -(a * a)) * (2 * std::numbers::inv_sqrtpi)))},
+      {"sigmoid", 1, Float, {REAL(1 / (1 + exp(-a)))}, GRADIENT(g * (y * (1 - y)))},
+      {"softplus", 1, Float, {REAL((a > 0 ? a : 0) + log1p(exp(-fabs(a))))}, GRADIENT(g * unary("sigmoid", a))},
+      {"relu", 1, Number, {EITHER(a <= 0 ? 0 : a)}, GRADIENT(binary("relu_grad", g, y))},
+      {"relu_grad", 2, Float, {REAL(b <= 0 ? 0 : a)}, GRADIENT(binary("relu_grad", g, b), Tensor())},
+      {"add", 2, Any, {EITHER(a + b)}, GRADIENT(g, g), drop_neutral<0, true>},
+      {"subtract", 2, Number, {EITHER(a - b)}, GRADIENT(g, -g), drop_neutral<0, false>},
+      {"multiply", 2, Any, {EITHER(a * b)}, GRADIENT(g * b, g * a), drop_neutral<1, true>},
+      {"divide", 2, Float, {REAL(a / b)}, GRADIENT(g / b, -(g * y / b)), drop_neutral<1, false>},
+      {"floor_divide",
+       2,
+       Number,
+       {REAL(b == 0 ? a / b : rint((a - floored_remainder(a, b)) / b)), INTEGER(int_floor_divide(a, b))},
+       GRADIENT(full_like(a, 0), full_like(b, 0))},
+      {"remainder",
+       2,
+       Number,
+       {REAL(floored_remainder(a, b)), INTEGER(b == 0 ? 0 : a - int_floor_divide(a, b) * b)},
+       GRADIENT(g, -(g * binary("floor_divide", a, b)))},
+      {"pow", 2, Number, {REAL(pow(a, b)), INTEGER(int_power(a, b))}, power_gradient, simplify_power},
+      {"atan2", 2, Float, {REAL(atan2(a, b))}, GRADIENT(g * b / (a * a + b * b), -(g * a) / (a * a + b * b))},
+      {"maximum",
+       2,
+       Any,
+       {REAL(a > b || a != a ? a : b), INTEGER(a > b ? a : b)},
+       GRADIENT(unless_beaten(g, less(a, b), equal(a, b)), unless_beaten(g, less(b, a), equal(a, b)))},
+      {"minimum",
+       2,
+       Any,
+       {REAL(a < b || a != a ? a : b), INTEGER(a < b ? a : b)},
+       GRADIENT(unless_beaten(g, less(b, a), equal(a, b)), unless_beaten(g, less(a, b), equal(a, b)))},
+      {"equal", 2, Compare, {EITHER(a == b)}},
+      {"not_equal", 2, Compare, {EITHER(a != b)}},
+      {"less", 2, Compare, {EITHER(a < b)}},
+      {"less_equal", 2, Compare, {EITHER(a <= b)}},
+      {"greater", 2, Compare, {EITHER(a > b)}},
+      {"greater_equal", 2, Compare, {EITHER(a >= b)}},
+      {"logical_not", 1, Logic, {EITHER(a == 0)}},
+      {"logical_and", 2, Logic, {EITHER(a != 0 && b != 0)}},
+      {"logical_or", 2, Logic, {EITHER(a != 0 || b != 0)}},
+      {"logical_xor", 2, Logic, {EITHER((a != 0) != (b != 0))}},
+      {"bitwise_and", 2, Bits, {nullptr, "", INTEGER(a & b)}},
+      {"bitwise_or", 2, Bits, {nullptr, "", INTEGER(a | b)}},
+      {"bitwise_xor", 2, Bits, {nullptr, "", INTEGER(a ^ b)}},
+      {"where", 3, Select, {EITHER(a != 0 ? b : c)}, GRADIENT(Tensor(), where(a, g, 0), where(a, 0, g))},
+  };
+  return entries;
+}
+
+const Entry& entry_named(std::string_view name) {
+  static const auto index = [] {
+    std::unordered_map<std::string_view, const Entry*> result;
+    for (const Entry& entry : table()) result[entry.op.name] = &entry;
+    return result;
+  }();
+  const auto found = index.find(name);
+  if (found == index.end()) fail("there is no elementwise op called ", name);
+  return *found->second;
+}
+
+DType operand_dtype(const Entry& entry, const Tensors& operands) {
+  const size_t first = entry.typing == Typing::Select;
+  if (first && operands[0].dtype() != DType::Bool)
+    fail<TypeError>("where: the condition must be bool, not ", operands[0]);
+  const DType dtype = promote(operands[first].dtype(), operands.back().dtype());
+  if (entry.typing == Typing::Number && dtype == DType::Bool) {
+    fail<TypeError>(entry.op.name, ": needs numbers, not ", operands[0]);
+  }
+  if (entry.typing == Typing::Bits && is_float(dtype)) {
+    fail<TypeError>(entry.op.name, ": needs integers or booleans, not ", operands[0], " and ", operands[1]);
+  }
+  if (entry.typing == Typing::Logic) return DType::Bool;
+  return entry.typing == Typing::Float && !is_float(dtype) ? DType::Float32 : dtype;
+}
+
+}  // namespace
+
+const OpDef kCast{
+    .name = "cast",
+    .kind = OpKind::Elementwise,
+    .infer = [](const OpDef&, const Tensors& inputs,
+                const Attrs& attrs) { return TensorType{static_cast<DType>(attrs.one("dtype")), inputs[0].shape()}; },
+    .gradient = GRADIENT(g)};
+
+const OpDef& elementwise_op(std::string_view name) { return entry_named(name).op; }
+
+std::vector<std::string_view> elementwise_names() {
+  std::vector<std::string_view> names;
+  for (const Entry& entry : table()) names.push_back(entry.op.name);
+  return names;
+}
+
+Tensor elementwise(std::string_view name, Tensors operands) {
+  const Entry& entry = entry_named(name);
+  if (operands.size() != entry.arity)
+    fail<TypeError>(name, ": takes ", entry.arity, " operands, not ", operands.size());
+  const DType dtype = operand_dtype(entry, operands);
+  const size_t first = entry.typing == Typing::Select;
+  // A mistake is reported with the tensors as the caller gave them.
+  if (operands[first].dtype() != dtype || operands.back().dtype() != dtype) infer_value(entry.op, operands, {});
+  for (size_t i = first; i < operands.size(); ++i) operands[i] = astype(operands[i], dtype);
+  return apply_op(entry.op, std::move(operands));
+}
+
+Scalar evaluate(const OpDef& op, DType operands, DType dtype, const std::array<Scalar, 3>& values) {
+  const auto& [a, b, c] = values;
+  if (&op == &kCast) return a.as(dtype);
+  if (is_float(operands)) return Scalar::of_real(op.formula.real(a.real, b.real, c.real)).as(dtype);
+  return Scalar::of_integer(op.formula.integer(a.integer, b.integer, c.integer)).as(dtype);
+}
+
+Tensor astype(const Tensor& x, DType dtype) {
+  return x.dtype() == dtype ? x : apply_op(kCast, {x}, {{{"dtype", {static_cast<int64_t>(dtype)}}}});
+}
+
+Tensor clip(const Tensor& x, const Tensor& low, const Tensor& high) {
+  for (const Tensor* bound : {&low, &high}) {
+    if (*bound && !broadcast_shapes(x.shape(), bound->shape()))
+      fail("clip: the shapes of ", x, " and ", *bound, " do not broadcast");
+  }
+  // Not maximum and minimum, which would halve the gradient at a bound.
+  const Tensor raised = low ? where(less(x, low), low, x) : x;
+  return high ? where(less(high, raised), high, raised) : raised;
+}
+
+Tensor TensorOrNumber::beside(const TensorOrNumber& other) const {
+  if (tensor) return tensor;
+  const int64_t whole = to_integer(real);
+  return static_cast<double>(whole) == real ? integer_like(other.tensor, whole) : real_like(other.tensor, real);
+}
+
+Tensor binary(std::string_view name, const TensorOrNumber& a, const TensorOrNumber& b) {
+  return elementwise(name, {a.beside(b), b.beside(a)});
+}
+
+Tensor where(const Tensor& condition, const TensorOrNumber& a, const TensorOrNumber& b) {
+  if (a.tensor || b.tensor) return elementwise("where", {condition, a.beside(b), b.beside(a)});
+  return elementwise("where", {condition, real_like(condition, a.real), real_like(condition, b.real)});
+}
+
+}  // namespace gradloom

@@ -1,0 +1,138 @@
+#include "gradloom/ops/norms.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "gradloom/ops/assembly.h"
+#include "gradloom/ops/checks.h"
+#include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/markers.h"
+#include "gradloom/ops/reductions.h"
+#include "gradloom/ops/rows.h"
+#include "gradloom/ops/sources.h"
+#include "gradloom/ops/views.h"
+
+namespace gradloom {
+namespace {
+
+void check_has_channels(std::string_view op, const Tensor& x) {
+  check_float(op, x);
+  if (x.rank() < 2) fail(op, ": the input must be shaped (batch, channels, ...), and it is ", x);
+}
+
+// A per-channel vector in float32, shaped to broadcast over x, or `fallback` if it is undefined.
+Tensor per_channel(std::string_view op, std::string_view role, const Tensor& vector, const Tensor& x, double fallback) {
+  check_companion(op, role, vector, {x.size(1)}, x);
+  return vector ? along_axis(as_float32(vector), 1, x.rank())
+                : literal(x.context(), Scalar::of_real(fallback), DType::Float32);
+}
+
+// The first of the normalized axes.
+int64_t check_trailing(std::string_view op, const Tensor& x, const Shape& trailing, const Tensor& weight,
+                       const Tensor& bias) {
+  check_float(op, x);
+  if (trailing.empty() || std::ssize(trailing) > x.rank() ||
+      !std::equal(trailing.rbegin(), trailing.rend(), x.shape().rbegin())) {
+    fail(op, ": the shape of ", x, " does not end in ", show(trailing));
+  }
+  check_companion(op, "weight", weight, trailing, x);
+  check_companion(op, "bias", bias, trailing, x);
+  return x.rank() - std::ssize(trailing);
+}
+
+struct BatchStatistics {
+  BatchStatistics(const Tensor& x, double epsilon) : axes(first_axes(x.rank())) {
+    std::erase(axes, 1);
+    count = static_cast<double>(element_count(permuted(x.shape(), axes)));
+    average = mean(x, axes, true);
+    const Tensor centered = x - average;
+    variance = mean(centered * centered, axes, true);
+    scale = unary("rsqrt", variance + epsilon);
+  }
+
+  Ints axes;
+  double count;
+  Tensor average, variance, scale;
+};
+
+// Two sums and one pass, where differentiating the composite would take twice that. The statistics are rebuilt from
+// the argument so that they can be differentiated again; compiling merges them with the forward ones.
+Tensors batch_norm_gradient(const Tensor& g, const Tensors& arguments, double epsilon) {
+  const Tensor &x = arguments[0], &weight = arguments[1];
+  const BatchStatistics batch(x, epsilon);
+  const Tensor total = sum(g, batch.axes, true);
+  const Tensor weight_gradient = sum(g * (x - batch.average), batch.axes, true) * batch.scale;
+  const Tensor gain = weight * batch.scale, slope = gain * batch.scale * weight_gradient / -batch.count;
+  return {g * gain + ((x - batch.average) * slope + gain * total / -batch.count), weight_gradient, total};
+}
+
+}  // namespace
+
+Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
+                  const Tensor& bias, bool training, double momentum, double epsilon, const Tensor& batches) {
+  constexpr std::string_view op = "batch_norm";
+  check_has_channels(op, input);
+  const Tensor x = as_float32(input);
+  const Tensor gain = per_channel(op, "weight", weight, input, 1), shift = per_channel(op, "bias", bias, input, 0);
+  const Tensor stored_mean = per_channel(op, "running mean", running_mean, input, 0);
+  const Tensor stored_var = per_channel(op, "running variance", running_var, input, 1);
+  if (!training) {
+    if (!running_mean || !running_var) fail(op, ": outside training it needs a running mean and variance");
+    const Tensor scale = gain * unary("rsqrt", stored_var + epsilon);
+    return astype(x * scale + (shift - stored_mean * scale), input.dtype());
+  }
+  const BatchStatistics batch(x, epsilon);
+  if (batch.count < 2) fail(op, ": training needs more than one value per channel, and the input is ", input);
+  Tensor y = custom_gradient("batch_norm", (x - batch.average) * (gain * batch.scale) + shift, {x, gain, shift},
+                             [epsilon](const Tensor& g, const Tensor&, const Tensors& arguments) {
+                               return batch_norm_gradient(g, arguments, epsilon);
+                             });
+  const auto track = [&](const Tensor& running, const Tensor& statistic, double factor) {
+    if (running)
+      y = updating_state(y, running, 1 - momentum, reshape(statistic * (momentum * factor), running.shape()));
+  };
+  track(running_mean, batch.average, 1);
+  track(running_var, batch.variance, batch.count / (batch.count - 1));
+  if (batches) y = updating_state(y, batches, 1, full_like(batches, 1));
+  return astype(y, input.dtype());
+}
+
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                  double epsilon) {
+  const int64_t first = check_trailing("layer_norm", x, normalized_shape, weight, bias);
+  Tensor y = reshape(standardize(flatten(x, first, -1), epsilon), x.shape());
+  if (weight) y = y * weight;
+  return astype(bias ? y + bias : y, x.dtype());
+}
+
+Tensor rms_norm(const Tensor& input, const Shape& normalized_shape, const Tensor& weight,
+                std::optional<double> epsilon) {
+  Ints axes = first_axes(input.rank());
+  axes.erase(axes.begin(), axes.begin() + check_trailing("rms_norm", input, normalized_shape, weight, {}));
+  const Tensor x = as_float32(input);
+  const Tensor y =
+      x * unary("rsqrt", mean(x * x, axes, true) + epsilon.value_or(std::numeric_limits<float>::epsilon()));
+  return astype(weight ? y * weight : y, input.dtype());
+}
+
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, double epsilon) {
+  constexpr std::string_view op = "group_norm";
+  check_has_channels(op, x);
+  if (groups < 1 || x.size(1) % groups != 0) fail(op, ": ", groups, " groups do not divide the channels of ", x);
+  const Tensor rows = reshape(x, {x.size(0), groups, element_count({x.shape().begin() + 1, x.shape().end()}) / groups});
+  const Tensor y = reshape(standardize(rows, epsilon), x.shape());
+  return astype(y * per_channel(op, "weight", weight, x, 1) + per_channel(op, "bias", bias, x, 0), x.dtype());
+}
+
+Tensor local_response_norm(const Tensor& input, int64_t size, double alpha, double beta, double k) {
+  check_has_channels("local_response_norm", input);
+  if (size < 1) fail("local_response_norm: the size must be positive, not ", size);
+  const Tensor x = as_float32(input);
+  const int64_t channels = x.size(1), before = std::min(size / 2, channels), after = std::min((size - 1) / 2, channels);
+  const Tensor squares = assemble({x * x}, 1, {before}, before + channels + after);
+  Tensor total = slice(squares, 1, 0, channels);
+  for (int64_t start = 1; start <= before + after; ++start) total = total + slice(squares, 1, start, channels);
+  return astype(x * binary("pow", total * (alpha / static_cast<double>(size)) + k, -beta), input.dtype());
+}
+
+}  // namespace gradloom

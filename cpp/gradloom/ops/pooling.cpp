@@ -1,0 +1,140 @@
+#include "gradloom/ops/pooling.h"
+
+#include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/indexing.h"
+#include "gradloom/ops/reductions.h"
+#include "gradloom/ops/sources.h"
+#include "gradloom/ops/views.h"
+
+namespace gradloom {
+namespace {
+
+using Infer = decltype(OpDef::infer);
+
+TensorType infer_pooled(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  return {DType::Float32, Window::of(attrs).output_shape(inputs[0].shape(), inputs[0].size(1))};
+}
+
+OpDef pooling_op(std::string_view name, Infer infer, decltype(OpDef::gradient) gradient) {
+  return {.name = name,
+          .infer = infer,
+          .gradient = gradient,
+          .input_arrangements = {Arrangement::ChannelsLast, Arrangement::ChannelsLast},
+          .output_arrangement = Arrangement::ChannelsLast,
+          .batching = Batching::Independent};
+}
+
+Tensors route_to_winners(const Tensor& y, const Tensor& g) {
+  Tensors gradients(y.inputs().size());
+  gradients[0] = apply_op(kMaxPoolGrad, {g, y.inputs().back()}, y.attrs());
+  return gradients;
+}
+
+Window pooling_window(std::string_view op, int64_t dims, const Tensor& images, const Ints& kernel,
+                      const WindowOptions& options) {
+  const Window window = Window::checked(op, dims, images, kernel, options);
+  for (int axis = 0; axis < 2; ++axis) {
+    if (std::max(window.before[axis], window.after[axis]) >= window.span(axis)) {
+      fail(op, ": padding ", show(options.padding), " must be less than the window ", show(kernel));
+    }
+  }
+  return window;
+}
+
+// Adds padding for a last, partial window, provided that it starts inside the input.
+Window rounded_up(Window window, const Shape& images) {
+  for (int axis = 0; axis < 2; ++axis) {
+    const int64_t end = images[2 + axis] + window.before[axis], stride = window.stride[axis];
+    const int64_t slack = end + window.after[axis] - window.span(axis), last_start = round_up(slack, stride);
+    if (slack > -stride && last_start < end) window.after[axis] += last_start - slack;
+  }
+  return window;
+}
+
+Tensor sum_pool(const Tensor& images, const Window& window, double scale) {
+  Attrs attrs = window.attrs();
+  attrs.scalar = Scalar::of_real(scale);
+  return apply_op(kSumPool, {images}, attrs);
+}
+
+// Averages PyTorch's uneven, overlapping windows along one axis.
+Tensor adaptive_mean(const Tensor& x, int64_t axis, int64_t count) {
+  const auto size = static_cast<double>(x.size(axis)), windows = static_cast<double>(count);
+  const Tensor window = expand_dims(iota(x.context(), count), {1});
+  const Tensor start = binary("floor_divide", window * size, windows);
+  const Tensor end = binary("floor_divide", (window + 1) * size + (windows - 1), windows);
+  const Tensor position = start + iota(x.context(), ceil_div(x.size(axis), count) + 1);
+  const Tensor picked = take(moveaxis(x, axis, -1), binary("minimum", position, end - 1), -1);
+  return moveaxis(sum(where(less(position, end), picked, 0), Ints{-1}) / reshape(end - start, {count}), -1, axis);
+}
+
+}  // namespace
+
+const OpDef kMaxPool = pooling_op("max_pool", infer_pooled, route_to_winners);
+const OpDef kMaxPoolPick = pooling_op("max_pool_pick", infer_pooled, route_to_winners);
+const OpDef kMaxPoolGrad = pooling_op(
+    "max_pool_grad", [](const OpDef&, const Tensors& inputs, const Attrs&) { return inputs[1].type(); },
+    [](const Tensor& y, const Tensor& g) { return Tensors{apply_op(kMaxPoolPick, {g, y.input(1)}, y.attrs()), {}}; });
+
+const OpDef kSumPool = pooling_op("sum_pool", infer_pooled, [](const Tensor& y, const Tensor& g) {
+  return Tensors{apply_op(kSumPoolGrad, {g}, y.attrs().with("size", {y.input(0).size(2), y.input(0).size(3)}))};
+});
+const OpDef kSumPoolGrad = pooling_op(
+    "sum_pool_grad",
+    [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+      return TensorType{DType::Float32,
+                        {inputs[0].size(0), inputs[0].size(1), attrs.list("size")[0], attrs.list("size")[1]}};
+    },
+    [](const Tensor& y, const Tensor& g) { return Tensors{apply_op(kSumPool, {g}, y.attrs())}; });
+
+Tensor max_pool(int64_t dims, const Tensor& x, const Ints& kernel, const WindowOptions& options, bool ceil_mode) {
+  const std::string_view op = dims == 1 ? "max_pool1d" : "max_pool2d";
+  // float32 holds every uint8, and images are often pooled before they are scaled.
+  const Tensor images = as_images(op, x.dtype() == DType::UInt8 ? as_float32(x) : x, dims);
+  Window window = pooling_window(op, dims, images, kernel, options);
+  if (ceil_mode) window = rounded_up(window, images.shape());
+  window.check_fits(op, x, images.shape());
+  return from_images(apply_op(kMaxPool, {images}, window.attrs()), x, dims, x.dtype());
+}
+
+Tensor avg_pool(int64_t dims, const Tensor& x, const Ints& kernel, const WindowOptions& options, bool ceil_mode,
+                bool count_include_pad) {
+  const std::string_view op = dims == 1 ? "avg_pool1d" : "avg_pool2d";
+  const Tensor images = as_images(op, x, dims);
+  const Window asked = pooling_window(op, dims, images, kernel, options);
+  const Window window = ceil_mode ? rounded_up(asked, images.shape()) : asked;
+  window.check_fits(op, x, images.shape());
+  // Pooling ones over the region that counts gives each window's divisor.
+  Window counting = window;
+  Shape region{1, 1, images.size(2), images.size(3)};
+  for (int axis = 0; count_include_pad && axis < 2; ++axis) {
+    region[2 + axis] += asked.before[axis] + asked.after[axis];
+    counting.before[axis] = 0;
+    counting.after[axis] -= asked.after[axis];
+  }
+  if (counting.before == Window::Pair{} && counting.after == Window::Pair{}) {
+    return from_images(sum_pool(images, window, 1.0 / static_cast<double>(window.kernel[0] * window.kernel[1])), x,
+                       dims, x.dtype());
+  }
+  const Tensor counts = sum_pool(full(x.context(), region, Scalar::of_integer(1), DType::Float32), counting, 1);
+  return from_images(sum_pool(images, window, 1) / counts, x, dims, x.dtype());
+}
+
+Tensor adaptive_avg_pool(int64_t dims, const Tensor& x, const Ints& output_size) {
+  const std::string_view op = dims == 1 ? "adaptive_avg_pool1d" : "adaptive_avg_pool2d";
+  Tensor images = as_images(op, x, dims);
+  const auto [rows, columns] = spatial_pair(op, "output size", dims, output_size, 1, 1);
+  const int64_t height = images.size(2), width = images.size(3);
+  if (height == 0 || width == 0) fail(op, ": ", x, " has nothing to average");
+  if (rows == 1 && columns == 1) {
+    images = mean(images, Ints{2, 3}, true);
+  } else if (height % rows == 0 && width % columns == 0) {
+    const Ints kernel{height / rows, width / columns};
+    images = avg_pool(2, images, kernel, {.stride = kernel});
+  } else {
+    images = adaptive_mean(adaptive_mean(images, 3, columns), 2, rows);
+  }
+  return from_images(images, x, dims, x.dtype());
+}
+
+}  // namespace gradloom

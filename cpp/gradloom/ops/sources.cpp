@@ -1,0 +1,66 @@
+#include "gradloom/ops/sources.h"
+
+#include <cmath>
+
+#include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/views.h"
+
+namespace gradloom {
+
+const OpDef kLiteral{.name = "literal", .kind = OpKind::Literal};
+const OpDef kIota{.name = "iota"};
+const OpDef kRandom{.name = "random",
+                    .infer = [](const OpDef&, const Tensors&,
+                                const Attrs& attrs) { return TensorType{DType::Float32, attrs.list("shape")}; },
+                    .is_random = true};
+
+Tensor literal(const ContextPtr& context, Scalar value, DType dtype) {
+  return source_op(context, kLiteral, {dtype, {}}, {.scalar = value.as(dtype)});
+}
+
+Tensor real_like(const Tensor& like, double value) {
+  return literal(like.context(), Scalar::of_real(value), is_float(like.dtype()) ? like.dtype() : DType::Float32);
+}
+
+Tensor integer_like(const Tensor& like, int64_t value) {
+  const Scalar scalar = Scalar::of_integer(value);
+  const bool fits = is_float(like.dtype()) || (is_integer(like.dtype()) && scalar.as(like.dtype()).integer == value);
+  return literal(like.context(), scalar, fits ? like.dtype() : DType::Int64);
+}
+
+Tensor full(const ContextPtr& context, const Shape& shape, Scalar value, DType dtype) {
+  check_shape("full", shape);
+  return broadcast_to(literal(context, value, dtype), shape);
+}
+
+Tensor full_like(const Tensor& like, double value) {
+  return full(like.context(), like.shape(), Scalar::of_real(value), like.dtype());
+}
+
+Tensor iota(const ContextPtr& context, int64_t count) { return source_op(context, kIota, {DType::Int64, {count}}); }
+
+Tensor arange(const ContextPtr& context, Scalar start, Scalar stop, Scalar step, bool integral, DType dtype) {
+  const double steps =
+      std::ceil((integral ? static_cast<double>(stop.integer - start.integer) : stop.real - start.real) / step.real);
+  if (!(steps <= kMaxElements) || step.real == 0) {
+    fail("arange: cannot count from ", start.real, " to ", stop.real, " in steps of ", step.real);
+  }
+  const DType carrier = integral ? DType::Int64 : DType::Float32;
+  const Tensor index = iota(context, std::max<int64_t>(to_integer(steps), 0));
+  return astype(index * literal(context, step, carrier) + literal(context, start, carrier), dtype);
+}
+
+Tensor random_uniform(const ContextPtr& context, const Shape& shape) {
+  // Streams only have to differ here: compiling a graph numbers them from zero, in this order.
+  static std::atomic<int64_t> streams = 0;
+  return apply_op(kRandom, {context->random_state()}, {{{"shape", shape}, {"stream", {streams++}}}});
+}
+
+std::optional<Scalar> literal_value(const Tensor& tensor) {
+  // Bounded, so that a long chain of views costs linear time.
+  const Tensor* source = &tensor;
+  for (int depth = 0; depth < 8 && source->op().kind == OpKind::View; ++depth) source = &source->input(0);
+  return source->made_by(kLiteral) ? std::optional(source->attrs().scalar) : std::nullopt;
+}
+
+}  // namespace gradloom

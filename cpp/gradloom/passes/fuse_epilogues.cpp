@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <utility>
+
+#include "gradloom/passes/map_shapes.h"
+#include "gradloom/passes/passes.h"
+
+namespace gradloom {
+namespace {
+
+// The product's output as a matrix in memory.
+Shape rows_and_columns(const Step& product) {
+  const Layout& layout = product.outputs[0].layout;
+  const int64_t columns = layout.shape[order_of(product.kernel->output_arrangement, layout.rank()).back()];
+  return {layout.count() / columns, columns};
+}
+
+// `product` with `map` as its epilogue, if the map reads each of its results once and overwrites none of its inputs.
+std::optional<Step> with_epilogue(Step product, Step map, int tile_buffer, bool is_needed_later) {
+  const int buffer = product.outputs[0].buffer;
+  const Layout tile = Layout::row_major(rows_and_columns(product));
+  if (element_count(map.shape()) != tile.count()) return std::nullopt;
+  for (const Operand& output : map.outputs) {
+    if (std::ranges::count(product.inputs, output.buffer, &Operand::buffer)) return std::nullopt;
+  }
+  permute_map(map, std::ranges::find(map.inputs, buffer, &Operand::buffer)->layout.order());
+  if (!reshape_map(map, tile.shape)) return std::nullopt;
+  for (int value = 0; value < std::ssize(map.code); ++value) {
+    if (map.code[value].kind != Instruction::Kind::Load) continue;
+    Operand& input = map.inputs[map.code[value].args[0]];
+    if (input.buffer != buffer) continue;
+    if (!input.layout.same_elements(tile)) return std::nullopt;
+    if (std::exchange(is_needed_later, false)) {
+      map.outputs.push_back(input);
+      map.results.push_back({value});
+    }
+    input.buffer = tile_buffer;
+  }
+  product.outputs[0].buffer = tile_buffer;
+  if (!map.name.empty()) product.name = map.name;
+  product.epilogue = std::make_shared<Step>(std::move(map));
+  return product;
+}
+
+// For each step, the index of its sliced run, or -1.
+std::vector<int> runs_of_steps(const Schedule& schedule) {
+  std::vector<int> runs(schedule.steps.size(), -1);
+  for (size_t i = 0; i < schedule.sliced_runs.size(); ++i) {
+    std::fill_n(runs.begin() + schedule.sliced_runs[i].first, schedule.sliced_runs[i].count, static_cast<int>(i));
+  }
+  return runs;
+}
+
+// In a sliced run, the epilogue's rows are cut with the batch.
+void cut_rows(Step& epilogue) {
+  for (auto* operands : {&epilogue.inputs, &epilogue.outputs}) {
+    for (Operand& operand : *operands) operand.batch_axis = 0;
+  }
+}
+
+void drop_emptied_steps(Schedule& schedule) {
+  std::vector<size_t> kept_before{0};
+  for (const Step& step : schedule.steps) kept_before.push_back(kept_before.back() + !step.outputs.empty());
+  for (SlicedRun& run : schedule.sliced_runs) {
+    run.count = kept_before[run.first + run.count] - kept_before[run.first];
+    run.first = kept_before[run.first];
+  }
+  std::erase_if(schedule.steps, [](const Step& step) { return step.outputs.empty(); });
+}
+
+}  // namespace
+
+void fuse_epilogues(Schedule& schedule, const Target& target) {
+  if (!target.takes_epilogue) return;
+  auto& steps = schedule.steps;
+  const std::vector<int> run_of = runs_of_steps(schedule);
+  const size_t buffer_count = schedule.buffers.size();
+  std::vector<int> first_reader(buffer_count, -1), last_reader(buffer_count, -1), last_writer(buffer_count, -1);
+  for (int position = 0; position < std::ssize(steps); ++position) {
+    for (int buffer : steps[position].reads()) {
+      if (first_reader[buffer] < 0) first_reader[buffer] = position;
+      last_reader[buffer] = position;
+    }
+    for (int buffer : steps[position].writes()) last_writer[buffer] = position;
+  }
+  // Last product first: of two that meet in one map, as at a residual sum, the later one has less far to move.
+  for (int position = static_cast<int>(steps.size()) - 1; position >= 0; --position) {
+    const Step& product = steps[position];
+    if (product.is_map() || !product.kernel->is_product || product.sums_over_batch) continue;
+    const int buffer = product.outputs[0].buffer, home = first_reader[buffer];
+    if (home < 0 || steps[home].outputs.empty() || !steps[home].is_map() || steps[home].reduces() ||
+        run_of[home] != run_of[position] || steps[home].is_setup != product.is_setup)
+      continue;
+    const auto is_replaced_on_the_way = [&](int input) {
+      return last_writer[input] > position && last_writer[input] < home;
+    };
+    if (std::ranges::any_of(product.reads(), is_replaced_on_the_way)) continue;
+    const bool is_needed_later = last_reader[buffer] > home || schedule.buffers[buffer].is_output;
+    auto fused = with_epilogue(product, steps[home], static_cast<int>(schedule.buffers.size()), is_needed_later);
+    if (!fused || !target.takes_epilogue(*fused)) continue;
+    if (run_of[home] >= 0) cut_rows(*fused->epilogue);
+    schedule.buffers.push_back(
+        {.place = Place::Tile, .bytes = byte_size(DType::Float32, product.outputs[0].layout.count())});
+    // The product now reads its inputs later.
+    for (int input : product.reads()) last_reader[input] = std::max(last_reader[input], home);
+    steps[home] = std::move(*fused);
+    steps[position] = {};
+  }
+  drop_emptied_steps(schedule);
+}
+
+}  // namespace gradloom

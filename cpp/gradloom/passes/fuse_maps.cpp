@@ -1,0 +1,192 @@
+#include <algorithm>
+
+#include "gradloom/passes/map_shapes.h"
+#include "gradloom/passes/passes.h"
+
+namespace gradloom {
+namespace {
+
+// These bound the registers of a fused map, and keep fusion linear in time.
+constexpr size_t kMaxInstructions = 64, kMaxOperands = 28;
+// A map of up to this many elements may run early, as holding its result costs next to nothing.
+constexpr int64_t kSmallMap = 4096;
+
+bool is_same(const Operand& a, const Operand& b) { return a.buffer == b.buffer && a.layout.same_elements(b.layout); }
+
+// Gives both maps one shape, in which the consumer meets the producer's values at the index that made them.
+bool align(Step& producer, Step& consumer) {
+  for (const Operand& made : producer.outputs) {
+    const auto used = std::ranges::find(consumer.inputs, made.buffer, &Operand::buffer);
+    if (used == consumer.inputs.end()) continue;
+    if (is_same(made, *used)) return true;
+    permute_map(producer, made.layout.order());
+    permute_map(consumer, used->layout.order());
+    return reshape_map(producer, Shape(consumer.shape())) || reshape_map(consumer, Shape(producer.shape()));
+  }
+  return false;
+}
+
+std::optional<std::vector<bool>> folded_axes(const Step& map) {
+  const auto found = std::ranges::find_if(map.results, [](const Result& result) { return result.combine != nullptr; });
+  if (found == map.results.end()) return std::nullopt;
+  const Layout& layout = map.outputs[found - map.results.begin()].layout;
+  std::vector<bool> folded;
+  for (int64_t axis = 0; axis < layout.rank(); ++axis)
+    folded.push_back(layout.shape[axis] > 1 && layout.strides[axis] == 0);
+  return folded;
+}
+
+// Whether `writer` stores, in memory that `reader` loads, anything but the very element that is loaded.
+bool crosses(const Step& writer, const Step& reader) {
+  for (size_t i = 0; i < writer.outputs.size(); ++i) {
+    for (const Operand& input : reader.inputs) {
+      if (input.buffer == writer.outputs[i].buffer && (writer.results[i].combine || !is_same(input, writer.outputs[i])))
+        return true;
+    }
+  }
+  return false;
+}
+
+int append(Step& map, Instruction instruction) {
+  const auto known = std::ranges::find_if(map.code, [&](const Instruction& other) {
+    return other.kind == instruction.kind && other.dtype == instruction.dtype && other.op == instruction.op &&
+           other.args == instruction.args && other.constant.same_bits(instruction.constant);
+  });
+  if (known != map.code.end()) return static_cast<int>(known - map.code.begin());
+  map.code.push_back(std::move(instruction));
+  return static_cast<int>(map.code.size()) - 1;
+}
+
+class Fusion {
+ public:
+  explicit Fusion(Schedule& schedule) : schedule_(schedule), steps_(schedule.steps), readers_(schedule.buffers.size()) {
+    for (const Step& step : steps_) count_reads(step, 1);
+  }
+
+  // Moves producers down into their consumer, wherever nothing in between needs them.
+  void sink() {
+    for_each_map([&](int position) {
+      std::vector<int> producers;
+      for (int buffer : steps_[position].reads()) producers.push_back(last_write_[buffer]);
+      std::ranges::sort(producers, std::greater());
+      producers.erase(std::unique(producers.begin(), producers.end()), producers.end());
+      for (int producer : producers) {
+        if (producer >= 0 && steps_[producer].is_map() && last_conflict(steps_[producer]) <= producer)
+          join(producer, position, position);
+      }
+      return position;
+    });
+  }
+
+  // Moves up into their producer the copies, sums and small maps that had to wait for other consumers.
+  void raise() {
+    for_each_map([&](int position) {
+      const Step& map = steps_[position];
+      const bool is_copy = map.code.size() == 1;
+      if (!is_copy && !(map.reduces() && map.outputs.size() == 1) && element_count(map.shape()) > kSmallMap)
+        return position;
+      const int producer = last_conflict(map);
+      return producer >= 0 && steps_[producer].is_map() && join(producer, position, producer) ? producer : position;
+    });
+  }
+
+ private:
+  // `visit` returns where the map has gone.
+  template <class Visit>
+  void for_each_map(Visit visit) {
+    last_read_.assign(readers_.size(), -1);
+    last_write_.assign(readers_.size(), -1);
+    for (int position = 0; position < std::ssize(steps_); ++position) {
+      const int home = steps_[position].is_map() ? visit(position) : position;
+      for (int buffer : steps_[home].reads()) last_read_[buffer] = std::max(last_read_[buffer], home);
+      for (int buffer : steps_[home].writes()) last_write_[buffer] = std::max(last_write_[buffer], home);
+    }
+    std::erase_if(steps_, [](const Step& step) { return step.outputs.empty(); });
+  }
+
+  // The last step so far that `step` cannot pass.
+  int last_conflict(const Step& step) const {
+    int last = -1;
+    for (const Operand& input : step.inputs) last = std::max(last, last_write_[input.buffer]);
+    for (const Operand& output : step.outputs) last = std::max(last, last_read_[output.buffer]);
+    return last;
+  }
+
+  void count_reads(const Step& step, int change) {
+    for (const Operand& input : step.inputs) readers_[input.buffer] += change;
+  }
+
+  bool join(int first, int second, int home) {
+    const Step &early = steps_[first], &late = steps_[second];
+    if (early.outputs.empty() || early.is_setup != late.is_setup ||
+        element_count(early.shape()) != element_count(late.shape()) ||
+        early.code.size() + late.code.size() > kMaxInstructions ||
+        early.inputs.size() + early.outputs.size() + late.inputs.size() + late.outputs.size() > kMaxOperands) {
+      return false;
+    }
+    Step joined = early, consumer = late;
+    if (!align(joined, consumer) || crosses(joined, consumer) || crosses(consumer, joined)) return false;
+    if (const auto a = folded_axes(joined), b = folded_axes(consumer); a && b && a != b) return false;
+    count_reads(joined, -1);
+    count_reads(consumer, -1);
+    absorb(joined, consumer);
+    count_reads(joined, 1);
+    drop_unread_outputs(joined);
+    steps_[first] = steps_[second] = {};
+    steps_[home] = std::move(joined);
+    return true;
+  }
+
+  static int load(Step& map, const Operand& input, size_t own_outputs) {
+    for (size_t i = 0; i < own_outputs; ++i) {
+      if (is_same(map.outputs[i], input)) return map.results[i].value;
+    }
+    const auto index = std::ranges::find_if(map.inputs, [&](const Operand& other) { return is_same(other, input); }) -
+                       map.inputs.begin();
+    if (index == std::ssize(map.inputs)) map.inputs.push_back(input);
+    return append(map, {Instruction::Kind::Load, input.dtype, {static_cast<int>(index)}});
+  }
+
+  static void absorb(Step& map, const Step& consumer) {
+    std::vector<int> values;
+    for (Instruction instruction : consumer.code) {
+      if (instruction.kind == Instruction::Kind::Load) {
+        values.push_back(load(map, consumer.inputs[instruction.args[0]], map.outputs.size()));
+        continue;
+      }
+      for (int& arg : instruction.args) arg = values[arg];
+      values.push_back(append(map, std::move(instruction)));
+    }
+    map.outputs.insert(map.outputs.end(), consumer.outputs.begin(), consumer.outputs.end());
+    for (const Result& result : consumer.results)
+      map.results.push_back({values[result.value], result.combine, result.neutral});
+    if (!consumer.name.empty()) map.name = consumer.name;
+  }
+
+  void drop_unread_outputs(Step& map) const {
+    for (size_t i = map.outputs.size(); i-- > 0;) {
+      const int buffer = map.outputs[i].buffer;
+      if (readers_[buffer] > 0 || schedule_.buffers[buffer].is_output || schedule_.buffers[buffer].place == Place::Leaf)
+        continue;
+      map.outputs.erase(map.outputs.begin() + i);
+      map.results.erase(map.results.begin() + i);
+    }
+  }
+
+  Schedule& schedule_;
+  std::vector<Step>& steps_;
+  std::vector<int> readers_, last_read_, last_write_;
+};
+
+}  // namespace
+
+void fuse_maps(Schedule& schedule) {
+  Fusion fusion(schedule);
+  fusion.sink();
+  fusion.raise();
+  for (Step& step : schedule.steps) {
+    if (step.is_map()) normalize_map(step);
+  }
+}
+
+}  // namespace gradloom

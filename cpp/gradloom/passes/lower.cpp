@@ -1,0 +1,256 @@
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "gradloom/ops/elementwise.h"
+#include "gradloom/passes/ordering.h"
+#include "gradloom/passes/passes.h"
+#include "gradloom/passes/rewrite.h"
+
+namespace gradloom {
+namespace {
+
+// Up to this many pieces, an assembly inside another is filled from its own pieces, which can then fuse.
+constexpr size_t kNestedPieces = 8;
+
+// Where a tensor is. A literal, seen through any views, has a shape and no buffer.
+struct Value {
+  Operand operand;
+  std::optional<Scalar> literal{};
+};
+
+bool is_matrix(const Layout& layout) {
+  const int64_t rank = layout.rank();
+  const auto runs_along = [&](int64_t inner, int64_t outer) {
+    return (layout.shape[inner] == 1 || layout.strides[inner] == 1) &&
+           (layout.shape[outer] == 1 || layout.strides[outer] >= layout.shape[inner]);
+  };
+  return runs_along(rank - 1, rank - 2) || runs_along(rank - 2, rank - 1);
+}
+
+bool is_arranged(const Layout& layout, Arrangement arrangement) {
+  if (arrangement == Arrangement::Strided) return true;
+  return arrangement == Arrangement::Matrix ? is_matrix(layout)
+                                            : layout.is_dense_in(order_of(arrangement, layout.rank()));
+}
+
+class Lowering {
+ public:
+  explicit Lowering(const Graph& graph) : is_invariant_(invariant_leaves(graph)) {
+    const Tensors nodes = topological_order(graph.roots());
+    for (const Tensor& node : nodes) arrange_weights(node);
+    for (const Tensor& node : nodes) lower(node);
+    std::vector<int> wanted;
+    for (const Tensor& output : graph.outputs) {
+      schedule_.outputs.push_back(owned_row_major(output));
+      wanted.push_back(schedule_.outputs.back().buffer);
+    }
+    for (const Tensor& tensor : graph.checked) wanted.push_back(owned_row_major(tensor).buffer);
+    for (int buffer : wanted) schedule_.buffers[buffer].is_output = true;
+    for (const Write& write : graph.writes) wanted.push_back(lower_write(write));
+    number_random_streams();
+    order_steps(schedule_, wanted);
+  }
+
+  Schedule take() { return std::move(schedule_); }
+
+ private:
+  const Value& value_of(const Tensor& tensor) const { return values_.at(tensor.node()); }
+
+  // A filter is stored the way that convolutions read it, so training never has to rearrange it.
+  static void arrange_weights(const Tensor& node) {
+    if (node.op().input_arrangements[1] == Arrangement::Filter && node.input(1).op().kind == OpKind::Leaf) {
+      node.input(1).storage().prefer_order(order_of(Arrangement::Filter, 4));
+    }
+  }
+
+  Operand leaf_operand(const Tensor& leaf) {
+    Storage& storage = leaf.storage();
+    const auto [entry, is_new] = leaf_buffers_.try_emplace(&storage, static_cast<int>(schedule_.buffers.size()));
+    if (is_new) {
+      if (const auto model = storage.ordered_like.lock()) storage.prefer_order(model->layout().order());
+      schedule_.buffers.push_back({.place = Place::Leaf,
+                                   .bytes = byte_size(leaf.dtype(), leaf.count()),
+                                   .leaf = leaf,
+                                   .is_invariant = is_invariant_(leaf)});
+    }
+    return {entry->second, leaf.dtype(), storage.layout()};
+  }
+
+  Operand new_operand(const TensorType& type, const Ints& order) {
+    return schedule_.new_operand(type.dtype, Layout::dense(type.shape, order));
+  }
+
+  void emit(Step step) {
+    if (step.outputs[0].layout.count() > 0) schedule_.steps.push_back(std::move(step));
+  }
+
+  // Appends the instruction that fetches `value`, broadcast to the step's shape.
+  static int fetch(Step& step, const Value& value) {
+    const Operand& operand = value.operand;
+    if (value.literal) {
+      step.code.push_back({.kind = Instruction::Kind::Constant, .dtype = operand.dtype, .constant = *value.literal});
+    } else {
+      step.code.push_back({Instruction::Kind::Load, operand.dtype, {static_cast<int>(step.inputs.size())}});
+      step.inputs.push_back({operand.buffer, operand.dtype, operand.layout.broadcast(step.shape())});
+    }
+    return static_cast<int>(step.code.size()) - 1;
+  }
+
+  Operand store(const Value& value, const Operand& destination) {
+    Step step{.outputs = {destination}};
+    step.results = {{fetch(step, value)}};
+    emit(std::move(step));
+    return destination;
+  }
+
+  static Value constant(Scalar scalar, DType dtype) { return {{-1, dtype, {}}, scalar.as(dtype)}; }
+
+  Operand arranged(const Tensor& tensor, Arrangement arrangement) {
+    const Value& value = value_of(tensor);
+    if (!value.literal && is_arranged(value.operand.layout, arrangement)) return value.operand;
+    const auto [entry, is_new] = copies_.try_emplace({tensor.node(), order_of(arrangement, tensor.rank())});
+    if (is_new) entry->second = store(value, new_operand(tensor.type(), entry->first.second));
+    return entry->second;
+  }
+
+  // In a buffer that nothing overwrites during the run.
+  Operand owned_row_major(const Tensor& tensor) {
+    const Operand operand = arranged(tensor, Arrangement::RowMajor);
+    if (schedule_.buffers[operand.buffer].place != Place::Leaf) return operand;
+    return store({operand}, new_operand(tensor.type(), first_axes(tensor.rank())));
+  }
+
+  // A result lies like the first operand that spans it, and channels last if any such operand does.
+  Ints preferred_order(const Tensor& node) const {
+    std::optional<Ints> order;
+    for (const Tensor& input : node.inputs()) {
+      const auto& [operand, literal] = value_of(input);
+      const bool spans = node.op().kind == OpKind::Elementwise ? input.shape() == node.shape() : true;
+      if (literal || !spans || operand.layout.repeats_elements()) continue;
+      const Ints own = operand.layout.order();
+      if (node.rank() == 4 && own == order_of(Arrangement::ChannelsLast, 4)) return own;
+      if (!order) order = own;
+    }
+    return order.value_or(first_axes(node.rank()));
+  }
+
+  Value lower_view(const Tensor& node) {
+    Value value = value_of(node.input(0));
+    if (value.literal) return value;
+    auto layout = node.op().view(value.operand.layout, node.attrs());
+    if (!layout) {
+      value.operand = arranged(node.input(0), Arrangement::RowMajor);
+      layout = node.op().view(value.operand.layout, node.attrs());
+    }
+    value.operand.layout = std::move(*layout);
+    return value;
+  }
+
+  Operand lower_elementwise(const Tensor& node) {
+    const Operand result = new_operand(node.type(), preferred_order(node));
+    Step step{.outputs = {result}, .name = node.name()};
+    Instruction instruction{.kind = Instruction::Kind::Apply, .dtype = node.dtype(), .op = &node.op()};
+    for (const Tensor& input : node.inputs()) instruction.args.push_back(fetch(step, value_of(input)));
+    step.results = {{static_cast<int>(step.code.size())}};
+    step.code.push_back(std::move(instruction));
+    emit(std::move(step));
+    return result;
+  }
+
+  Operand lower_reduction(const Tensor& node) {
+    const Tensor& input = node.input(0);
+    const Operand result = new_operand(node.type(), preferred_order(node));
+    const Value neutral = constant(Scalar::of_real(node.op().neutral), node.dtype());
+    if (input.count() == 0) return store(neutral, result);
+    Step step{.outputs = {{result.buffer, result.dtype, result.layout.broadcast(input.shape())}}, .name = node.name()};
+    step.results = {{fetch(step, value_of(input)), &elementwise_op(node.op().combine), *neutral.literal}};
+    emit(std::move(step));
+    return result;
+  }
+
+  void fill_assembly(const Tensor& node, const Operand& whole, bool is_nested) {
+    const int64_t axis = node.attrs().one("axis");
+    const Ints& starts = node.attrs().list("starts");
+    const auto part = [&](int64_t from, int64_t to) {
+      return Operand{whole.buffer, whole.dtype, whole.layout.slice(axis, from, to - from)};
+    };
+    int64_t end = 0;
+    for (size_t i = 0; i < starts.size(); ++i) {
+      const Tensor& piece = node.input(i);
+      store(constant({}, node.dtype()), part(end, starts[i]));
+      end = starts[i] + piece.size(axis);
+      if (!is_nested && piece.op().kind == OpKind::Assembly && piece.inputs().size() <= kNestedPieces) {
+        fill_assembly(piece, part(starts[i], end), true);
+      } else {
+        store(value_of(piece), part(starts[i], end));
+      }
+    }
+    store(constant({}, node.dtype()), part(end, node.size(axis)));
+  }
+
+  Operand lower_assembly(const Tensor& node) {
+    const Operand result = new_operand(node.type(), preferred_order(node));
+    schedule_.buffers[result.buffer].is_assembled = true;
+    fill_assembly(node, result, false);
+    return result;
+  }
+
+  Operand lower_kernel(const Tensor& node) {
+    const OpDef& op = node.op();
+    const Operand result = new_operand(node.type(), order_of(op.output_arrangement, node.rank()));
+    if (op.is_product && (node.input(0).count() == 0 || node.input(1).count() == 0))
+      return store(constant({}, node.dtype()), result);
+    Step step{.kernel = &op, .attrs = node.attrs(), .outputs = {result}, .name = node.name()};
+    for (size_t i = 0; i < node.inputs().size(); ++i)
+      step.inputs.push_back(arranged(node.input(i), op.input_arrangements[i > 0]));
+    emit(std::move(step));
+    return result;
+  }
+
+  void lower(const Tensor& node) {
+    Value value;
+    switch (node.op().kind) {
+      case OpKind::Leaf: value.operand = leaf_operand(node); break;
+      case OpKind::Literal: value = constant(node.attrs().scalar, node.dtype()); break;
+      case OpKind::Identity: value = value_of(node.input(0)); break;
+      case OpKind::View: value = lower_view(node); break;
+      case OpKind::Elementwise: value.operand = lower_elementwise(node); break;
+      case OpKind::Reduction: value.operand = lower_reduction(node); break;
+      case OpKind::Assembly: value.operand = lower_assembly(node); break;
+      case OpKind::Kernel: value.operand = lower_kernel(node); break;
+    }
+    values_.emplace(node.node(), std::move(value));
+  }
+
+  int lower_write(const Write& write) {
+    Value value = value_of(write.value);
+    // A leaf is set aside first, as another write may replace it.
+    if (!value.literal && schedule_.buffers[value.operand.buffer].place == Place::Leaf) {
+      value.operand = store(value, new_operand(write.value.type(), value.operand.layout.order()));
+    }
+    return store(value, leaf_operand(write.target)).buffer;
+  }
+
+  // A graph then draws the same numbers whatever else the process has built.
+  void number_random_streams() {
+    std::map<int64_t, Step*> by_creation;
+    for (Step& step : schedule_.steps) {
+      if (step.kernel && step.kernel->is_random) by_creation[step.attrs.one("stream")] = &step;
+    }
+    int64_t stream = 0;
+    for (const auto& [created, step] : by_creation) step->attrs = step->attrs.with("stream", {stream++});
+  }
+
+  std::function<bool(const Tensor&)> is_invariant_;
+  Schedule schedule_;
+  std::unordered_map<const Node*, Value> values_;
+  std::unordered_map<const Storage*, int> leaf_buffers_;
+  std::map<std::pair<const Node*, Ints>, Operand> copies_;
+};
+
+}  // namespace
+
+Schedule lower(const Graph& graph) { return Lowering(graph).take(); }
+
+}  // namespace gradloom

@@ -1,0 +1,57 @@
+#include "gradloom/passes/ordering.h"
+
+namespace gradloom {
+namespace {
+
+using Lists = std::vector<std::vector<int>>;
+
+// The steps reached from the writers of `wanted`. Nodes from `step_count` on stand for whole buffers, which keeps the
+// edges linear in number when a buffer has many writers and many readers.
+std::vector<int> depth_first(const Lists& needs, const std::vector<int>& wanted, int step_count) {
+  std::vector<int> order;
+  std::vector<bool> seen(needs.size());
+  std::vector<std::pair<int, size_t>> path;
+  const auto enter = [&](int node) {
+    if (!seen[node]) path.emplace_back(node, 0);
+    seen[node] = true;
+  };
+  for (int buffer : wanted) {
+    enter(step_count + buffer);
+    while (!path.empty()) {
+      auto& [node, next] = path.back();
+      if (next < needs[node].size()) {
+        enter(needs[node][next++]);
+        continue;
+      }
+      if (node < step_count) order.push_back(node);
+      path.pop_back();
+    }
+  }
+  return order;
+}
+
+}  // namespace
+
+void order_steps(Schedule& schedule, const std::vector<int>& wanted) {
+  const int step_count = static_cast<int>(schedule.steps.size());
+  const auto is_leaf = [&](int buffer) { return schedule.buffers[buffer].place == Place::Leaf; };
+  Lists needs(step_count + schedule.buffers.size());
+  for (int step = 0; step < step_count; ++step) {
+    for (int buffer : schedule.steps[step].writes()) needs[step_count + buffer].push_back(step);
+    for (int buffer : schedule.steps[step].reads()) {
+      if (!is_leaf(buffer)) needs[step].push_back(step_count + buffer);
+    }
+  }
+  // Only live readers hold up a write.
+  for (int reader : depth_first(needs, wanted, step_count)) {
+    for (int buffer : schedule.steps[reader].reads()) {
+      if (is_leaf(buffer) && !needs[step_count + buffer].empty())
+        needs[needs[step_count + buffer][0]].push_back(reader);
+    }
+  }
+  std::vector<Step> ordered;
+  for (int step : depth_first(needs, wanted, step_count)) ordered.push_back(std::move(schedule.steps[step]));
+  schedule.steps = std::move(ordered);
+}
+
+}  // namespace gradloom

@@ -1,0 +1,50 @@
+#include "gradloom/plan/plan.h"
+
+#include "gradloom/passes/passes.h"
+
+namespace gradloom {
+namespace {
+
+Schedule schedule_of(const Graph& source, const Target& target) {
+  Graph graph = with_explicit_writes(source);
+  verify(graph, "explicit writes");
+  if (target.optimizes) {
+    verify(graph = simplify(graph), "simplify");
+    verify(graph = fold_scales(graph), "fold scales");
+  }
+  Schedule schedule = lower(graph);
+  verify(schedule, "lower");
+  const auto run = [&](std::string_view name, auto pass, const auto&... arguments) {
+    pass(schedule, arguments...);
+    verify(schedule, name);
+  };
+  if (target.optimizes) {
+    mark_setup(schedule);
+    run("fuse maps", fuse_maps);
+    run("slice batches", slice_batches, target);
+    run("fuse epilogues", fuse_epilogues, target);
+    run("pack weights", pack_weights, target);
+  }
+  if (graph.frozen) run("snapshot leaves", snapshot_leaves);
+  return schedule;
+}
+
+}  // namespace
+
+Plan make_plan(const Graph& graph, const Target& target) {
+  Schedule schedule = schedule_of(graph, target);
+  Plan plan;
+  plan.buffers = std::move(schedule.buffers);
+  plan.outputs = std::move(schedule.outputs);
+  auto run = schedule.sliced_runs.begin();
+  for (size_t position = 0; position < schedule.steps.size(); ++position) {
+    if (run != schedule.sliced_runs.end() && run->first == position)
+      plan.sliced_runs.emplace_back(*run++).first = plan.steps.size();
+    Step& step = schedule.steps[position];
+    (step.is_setup ? plan.setup : plan.steps).push_back(std::move(step));
+  }
+  plan_memory(plan);
+  return plan;
+}
+
+}  // namespace gradloom

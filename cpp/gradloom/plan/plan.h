@@ -1,0 +1,35 @@
+// A Plan is all that a backend sees: steps in order, and where every buffer lies.
+#pragma once
+
+#include "gradloom/core/graph.h"
+#include "gradloom/passes/steps.h"
+
+namespace gradloom {
+
+inline constexpr int64_t kBufferAlignment = 64;
+
+struct Plan {
+  std::vector<BufferInfo> buffers;
+  // Runs before the first run, and again after an invariant leaf that it reads has changed.
+  std::vector<Step> setup;
+  std::vector<Step> steps;
+  std::vector<SlicedRun> sliced_runs;  // Over `steps`, in order.
+  std::vector<Operand> outputs;
+
+  int64_t arena_bytes = 0, persistent_bytes = 0;
+  // Lane i's Slice buffers lie i * lane_bytes after those of lane 0. They are part of the arena.
+  int64_t lane_bytes = 0;
+
+  // Each buffer's address in the backend's memory; empty until that is allocated.
+  std::vector<std::byte*> addresses;
+  std::byte* address_of(const Operand& operand) const {
+    return addresses[operand.buffer] + byte_size(operand.dtype, operand.layout.offset);
+  }
+};
+
+// Runs the passes that `target` asks for, verifying after each, and plans the memory.
+Plan make_plan(const Graph& graph, const Target& target);
+// Sets the places' sizes and the buffers' offsets, so that buffers alive at once never overlap.
+void plan_memory(Plan& plan);
+
+}  // namespace gradloom

@@ -1,0 +1,1 @@
+"""Typed wrappers of the core's ops, by family."""

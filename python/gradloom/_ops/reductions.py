@@ -1,0 +1,84 @@
+"""Reductions, and ops along one axis."""
+
+from __future__ import annotations
+
+from .. import _core
+from .._tensor import Axes, Tensor, axes_list, call, elementwise, handle_of
+
+
+def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.sum, x, axes_list(axis), keepdims)
+
+
+def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.prod, x, axes_list(axis), keepdims)
+
+
+def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.mean, x, axes_list(axis), keepdims)
+
+
+def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.max, x, axes_list(axis), keepdims)
+
+
+def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.min, x, axes_list(axis), keepdims)
+
+
+def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.any, x, axes_list(axis), keepdims)
+
+
+def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.all, x, axes_list(axis), keepdims)
+
+
+def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.logsumexp, x, axes_list(axis), keepdims)
+
+
+def argmax(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.argmax, x, axes_list(axis), keepdims)
+
+
+def argmin(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(_core.argmin, x, axes_list(axis), keepdims)
+
+
+def var(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
+    """Divides by the count minus `correction`."""
+    return call(_core.var, x, axes_list(axis), keepdims, correction)
+
+
+def std(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
+    return elementwise("sqrt", var(x, axis, keepdims, correction))
+
+
+def cumulative_sum(x: Tensor, axis: int | None = None, include_initial: bool = False) -> Tensor:
+    if axis is None and len(handle_of(x).shape) > 1:
+        raise ValueError(f"cumulative_sum: {x._handle} has several axes, so it needs `axis`")
+    axis = axis or 0
+    sums = call(_core.cumulative_sum, x, axis)
+    if not include_initial:
+        return sums
+    before = [int(other == axis % x.ndim) for other in range(x.ndim)]
+    return call(_core.pad, sums, before, [0] * x.ndim, "constant", 0)
+
+
+def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """Stable. NaN is the largest value."""
+    return call(_core.argsort, x, axis, descending, None)
+
+
+def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    return call(_core.take_along_axis, x, argsort(x, axis, descending)._handle, axis)
+
+
+def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The values and indices of the `k` largest or smallest elements, in order."""
+    indices = call(_core.argsort, x, axis, largest, k)
+    return call(_core.take_along_axis, x, indices._handle, axis), indices
+
+
+topk = top_k

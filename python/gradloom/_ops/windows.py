@@ -1,0 +1,164 @@
+"""Convolution, pooling and resizing. Images are (batch, channels, height, width), and the batch may be left out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import _core
+from .._arrays import IntOrInts, ints
+from .._tensor import Tensor, TensorLike, call, operands, optional
+
+# A width, one per axis, a (before, after) pair per axis, "same" or "valid".
+Padding = IntOrInts | Sequence[IntOrInts] | str
+
+
+def _window(stride: IntOrInts, padding: Padding, dilation: IntOrInts) -> _core.WindowOptions:
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ValueError(f"padding must be numbers, 'same' or 'valid', not {padding!r}")
+        return _core.WindowOptions(ints(stride), [0], ints(dilation), padding == "same")
+    sides = [ints(part) for part in padding] if isinstance(padding, Sequence) else [[width] for width in ints(padding)]
+    if len(sides) > 2 or any(len(side) not in (1, 2) for side in sides):
+        raise ValueError(f"padding {padding} must give each spatial axis a width or a (before, after) pair")
+    widths = [side[0] for side in sides]
+    if any(len(side) == 2 for side in sides):
+        widths += [side[-1] for side in sides]
+    return _core.WindowOptions(ints(stride), widths, ints(dilation), False)
+
+
+def _with_filter(
+    x: TensorLike, weight: TensorLike, bias: TensorLike | None
+) -> tuple[Tensor, _core.Tensor, _core.Tensor]:
+    context, (images, filters) = operands(x, weight)
+    tensor = context._wrap(images)
+    return tensor, filters, optional(tensor, bias)
+
+
+def conv1d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    groups: int = 1,
+) -> Tensor:
+    x, filters, offsets = _with_filter(input, weight, bias)
+    return x.context._wrap(_core.conv(1, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
+
+
+def conv_transpose1d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    output_padding: IntOrInts = 0,
+    groups: int = 1,
+    dilation: IntOrInts = 1,
+) -> Tensor:
+    x, filters, offsets = _with_filter(input, weight, bias)
+    window = _window(stride, padding, dilation)
+    return x.context._wrap(_core.conv_transpose(1, x._handle, filters, offsets, window, groups, ints(output_padding)))
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: IntOrInts,
+    stride: IntOrInts | None = None,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    window = _window(kernel_size if stride is None else stride, padding, dilation)
+    return call(lambda x: _core.max_pool(1, x, ints(kernel_size), window, ceil_mode), input)
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: IntOrInts,
+    stride: IntOrInts | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    *,
+    dilation: IntOrInts = 1,
+) -> Tensor:
+    window = _window(kernel_size if stride is None else stride, padding, dilation)
+    return call(lambda x: _core.avg_pool(1, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: IntOrInts) -> Tensor:
+    return call(lambda x: _core.adaptive_avg_pool(1, x, ints(output_size)), input)
+
+
+def conv2d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    groups: int = 1,
+) -> Tensor:
+    x, filters, offsets = _with_filter(input, weight, bias)
+    return x.context._wrap(_core.conv(2, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
+
+
+def conv_transpose2d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    output_padding: IntOrInts = 0,
+    groups: int = 1,
+    dilation: IntOrInts = 1,
+) -> Tensor:
+    x, filters, offsets = _with_filter(input, weight, bias)
+    window = _window(stride, padding, dilation)
+    return x.context._wrap(_core.conv_transpose(2, x._handle, filters, offsets, window, groups, ints(output_padding)))
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: IntOrInts,
+    stride: IntOrInts | None = None,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    window = _window(kernel_size if stride is None else stride, padding, dilation)
+    return call(lambda x: _core.max_pool(2, x, ints(kernel_size), window, ceil_mode), input)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: IntOrInts,
+    stride: IntOrInts | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    *,
+    dilation: IntOrInts = 1,
+) -> Tensor:
+    window = _window(kernel_size if stride is None else stride, padding, dilation)
+    return call(lambda x: _core.avg_pool(2, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: IntOrInts) -> Tensor:
+    return call(lambda x: _core.adaptive_avg_pool(2, x, ints(output_size)), input)
+
+
+def interpolate(
+    input: Tensor,
+    size: IntOrInts | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """The modes are "nearest", "nearest-exact", "linear" and "bilinear"."""
+    factors = [] if scale_factor is None else np.ravel(scale_factor).tolist()
+    return call(_core.interpolate, input, [] if size is None else ints(size), factors, mode, bool(align_corners))
