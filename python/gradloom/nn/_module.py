@@ -1,0 +1,243 @@
+"""Modules: trees of named tensors."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from .._arrays import Array, exact
+from .._tensor import Tensor
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _members(name: str, value: object) -> Iterator[tuple[str, Module | Tensor]]:
+    """The modules, parameters and state in an attribute, which may be a list, tuple or dict of them."""
+    if isinstance(value, Module) or (isinstance(value, Tensor) and value._handle.op in ("param", "state")):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _members(f"{name}.{key}", item)
+
+
+def _name_after_place(place: str, member: Module | Tensor) -> None:
+    """Makes errors and printed graphs say "fc.weight". A name that the user chose is kept."""
+    if isinstance(member, Tensor):
+        member.name = member.name or place
+        return
+    for path, tensor in member._tensors():
+        if tensor.name in (None, path):
+            tensor.name = f"{place}.{path}"
+
+
+def _once(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    seen: set[int] = set()
+    for name, tensor in pairs:
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield name, tensor
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class Module:
+    """Subclasses keep their layers, parameters and state in attributes, and define `forward`."""
+
+    training: bool = True
+    forward: Callable[..., Any]
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if not hasattr(self, "forward"):
+            raise NotImplementedError(f"{type(self).__name__} has no forward method")
+        return self.forward(*arguments, **options)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        for place, member in _members(name, value):
+            _name_after_place(place, member)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, member) for name, member in self._members() if isinstance(member, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module, under the name `prefix`, and all those below it."""
+        yield prefix, self
+        for name, child in self.named_children():
+            yield from child.named_modules(f"{prefix}.{name}" if prefix else name)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """A shared parameter comes once, under its first name."""
+        return _once(pair for pair in self._tensors() if pair[1]._handle.op == "param")
+
+    def parameters(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.named_parameters()]
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors from `ctx.state`, such as running statistics."""
+        return _once(pair for pair in self._tensors() if pair[1]._handle.op == "state")
+
+    def buffers(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.named_buffers()]
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode of later calls. Graphs that exist keep the mode that they were built in."""
+        self.training = bool(mode)
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets whether backward graphs that are built from now on train this module's parameters."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def freeze(self) -> Self:
+        return self.requires_grad_(False)
+
+    def unfreeze(self) -> Self:
+        return self.requires_grad_(True)
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of all parameters and state, by name."""
+        return {name: tensor.numpy() for name, tensor in self._tensors()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copies arrays, or tensors of any context, into the module. If one does not fit, nothing is changed.
+
+        With `strict=False`, names that only one side has are returned instead of raising ValueError.
+        """
+        tensors = dict(self._tensors())
+        given = {id(tensor) for name, tensor in tensors.items() if name in state_dict}
+        # Files hold a shared tensor once, and often leave out batch norm's counter, which affects no result.
+        missing = [
+            name
+            for name, tensor in tensors.items()
+            if id(tensor) not in given and name.rpartition(".")[2] != "num_batches_tracked"
+        ]
+        unexpected = [name for name in state_dict if name not in tensors]
+        if strict and missing:
+            raise ValueError(f"the weights lack {_some(missing)}")
+        if strict and unexpected:
+            raise ValueError(f"the model has no place for {_some(unexpected)}")
+        shared = [name for name in tensors if name in state_dict]
+        # Each value is fetched twice so that a mapping which reads lazily never has to be in memory as a whole.
+        for name in shared:
+            value, tensor = state_dict[name], tensors[name]
+            if (shape := tuple(getattr(value, "shape", tensor.shape))) != tensor.shape:
+                raise ValueError(f"{name!r} has shape {shape}, but the model needs {tensor.shape}")
+            exact(value, tensor._handle)
+        for name in shared:
+            tensors[name].set(state_dict[name])
+        return IncompatibleKeys(missing, unexpected)
+
+    def __repr__(self) -> str:
+        if children := [f"({name}): {child!r}\n" for name, child in self.named_children()]:
+            return f"{type(self).__name__}(\n{textwrap.indent(''.join(children), '  ')})"
+        settings = (
+            f"{name}={value.shape if isinstance(value, Tensor) else value!r}"
+            for name, value in vars(self).items()
+            if name != "training" and not name.startswith("_")
+        )
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
+        for name, value in vars(self).items():
+            yield from _members(name, value)
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, module in self.named_modules():
+            for name, member in module._members():
+                if isinstance(member, Tensor):
+                    yield f"{prefix}.{name}" if prefix else name, member
+
+
+class _Container(Module):
+    def __init__(self) -> None:
+        self._items: dict[str, Any] = {}
+
+    def append(self, module: Callable[..., Any]) -> Self:
+        self._add(str(len(self)), module)
+        return self
+
+    def extend(self, modules: Iterable[Callable[..., Any]]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items.values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return list(self)[index]
+        part = Sequential() if isinstance(self, Sequential) else ModuleList()
+        part._items.update(list(self._items.items())[index])
+        part.training = self.training
+        return part
+
+    def __setitem__(self, index: int, module: Callable[..., Any]) -> None:
+        self._add(list(self._items)[index], module)
+
+    def _add(self, name: str, module: Callable[..., Any]) -> None:
+        if isinstance(module, type) or not callable(module):
+            raise TypeError(f"{type(self).__name__} holds modules and functions, not {module!r}")
+        self._items[name] = module
+        if isinstance(module, Module):
+            _name_after_place(name, module)
+
+    def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
+        yield from ((name, item) for name, item in self._items.items() if isinstance(item, Module))
+        yield from (pair for pair in super()._members() if not pair[0].startswith("_items."))
+
+
+class ModuleList(_Container):
+    """Modules named "0", "1" and so on."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        super().__init__()
+        self.extend(modules)
+
+
+class Sequential(_Container):
+    """Applies modules, or functions such as `gl.relu`, in turn. Pass one mapping to give them names."""
+
+    def __init__(self, *layers: Callable[..., Any] | Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        for layer in layers:
+            for name, item in layer.items() if isinstance(layer, Mapping) else [(str(len(self)), layer)]:
+                self._add(name, item)
+
+    def forward(self, input: Any) -> Any:
+        for layer in self:
+            input = layer(input)
+        return input
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_items", ()):
+            return self._items[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_items", ()):
+            self._add(name, value)
+        else:
+            super().__setattr__(name, value)
