@@ -1,0 +1,117 @@
+"""NumPy's .npy files, and folders of them."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+from urllib.parse import quote, unquote
+
+import numpy as np
+from numpy.lib import format as npy
+
+from .._arrays import Array
+from . import _json
+from ._atomic import replacing_folder
+from ._errors import check_is_model, naming
+from ._types import cast
+from ._weights import BFLOAT16, Entry, Weights
+
+# The array that holds the metadata, as a JSON string.
+METADATA = "__metadata__"
+# Each mapping holds a file descriptor, so only large files get one.
+_MAP_FROM_BYTES = 2**20
+
+
+def read_header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype of a .npy file of `size` bytes, once it is known to hold them."""
+    try:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise ValueError(f"not a .npy file, or a corrupt one: {error}") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    needed = file.tell() + math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or needed > size:
+        raise ValueError(f"truncated or corrupt: {dtype}{list(shape)} needs {needed:,} bytes and it has {size:,}")
+    return shape, restored(dtype)
+
+
+def restored(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy writes bfloat16 as two opaque bytes."""
+    return BFLOAT16 if dtype == np.dtype("V2") else dtype
+
+
+def read_array(path: Path) -> Array:
+    """One .npy file."""
+    check_is_model(path)
+    with naming(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        _, dtype = read_header(file, size)
+        array = np.load(path, mmap_mode="r" if size >= _MAP_FROM_BYTES else None, allow_pickle=False)
+    return np.asarray(array).view(dtype)
+
+
+def write_array(file: IO[bytes], array: Array) -> None:
+    # Given a real file, NumPy calls ndarray.tofile, whose errors do not say that the disk is full.
+    sink: Any = SimpleNamespace(write=file.write)
+    npy.write_array(sink, array, allow_pickle=False)
+
+
+def weights_of(path: Path, entries: dict[str, Entry]) -> Weights:
+    stored = entries.pop(METADATA, None)
+    return Weights(path, entries, _json.decode(str(stored.array())) if stored else {})
+
+
+def arrays_of(
+    entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None
+) -> Iterator[tuple[str, Array]]:
+    if METADATA in entries:
+        raise ValueError(f"the name {METADATA!r} is reserved")
+    if metadata:
+        yield METADATA, np.array(_json.encode(metadata))
+    for name, entry in entries.items():
+        yield name, cast(name, entry, stored_as).array()
+
+
+def _is_array(file: Path) -> bool:
+    return file.suffix == ".npy" and not file.name.startswith(".") and not file.is_dir()
+
+
+def read(path: Path) -> Weights:
+    entries = {}
+    for file in sorted(filter(_is_array, path.iterdir())):
+        try:
+            entries[unquote(file.stem)] = Entry.of(read_array(file))
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror} ({file.name})") from None
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(file), file.name, 1)) from None
+    if not entries:
+        raise ValueError("the folder has no .npy files")
+    return weights_of(path, entries)
+
+
+def _file_name(name: str) -> str:
+    """Escapes, as in a URL, what would lead out of the folder or hide the file."""
+    return re.sub(r"[%/\\\0]|^\.", lambda match: "%2E" if match[0] == "." else quote(match[0], safe=""), name) + ".npy"
+
+
+def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
+    if path.exists():
+        if other := next((file.name for file in path.iterdir() if not _is_array(file)), None):
+            raise ValueError(f"saving replaces the whole folder, and this one also holds {other!r}")
+        if path.samefile(os.curdir):
+            raise ValueError("saving replaces the whole folder, and this is the current one")
+    with replacing_folder(path) as temporary:
+        for name, array in arrays_of(entries, metadata, stored_as):
+            with (temporary / _file_name(name)).open("xb") as file:
+                write_array(file, array)
+        if not entries and not metadata:
+            np.save(temporary / _file_name(METADATA), "{}")

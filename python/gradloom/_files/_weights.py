@@ -1,0 +1,95 @@
+"""Named tensors that are read one at a time, so that a file need not fit in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._arrays import Array
+from .._tensor import Tensor
+from ._errors import naming
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor that `read` gives in this shape and dtype. A quantized one also has its type's name and its bytes."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], Array]
+    quantized: tuple[str, Array] | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> Entry:
+        return cls(array.shape, array.dtype.newbyteorder("="), lambda: array)
+
+    @property
+    def type_name(self) -> str:
+        return self.quantized[0].lower() if self.quantized else self.dtype.name
+
+    def array(self) -> Array:
+        return np.asarray(self.read(), self.dtype)
+
+
+def plain(value: Any) -> Any:
+    """Metadata with Python's numbers and lists in place of NumPy's."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Weights(Mapping[str, Array]):
+    """The tensors of a file by name, and its `metadata`."""
+
+    def __init__(self, path: Path, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
+        self.metadata = {key: plain(value) for key, value in metadata.items()}
+        self._typed_metadata = metadata  # GGUF's readers insist on each number's exact type.
+        self._path = path
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> Array:
+        entry = self._entries[name]
+        with naming(self._path):
+            return entry.array()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors of {self._path}>"
+
+
+def check_numeric(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "biufc" and dtype != BFLOAT16:
+        raise TypeError(f"tensor {name!r} has dtype {dtype}, and only numbers can be saved")
+
+
+def entries_of(tensors: Mapping[str, Any]) -> dict[str, Entry]:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"expected a mapping of names to arrays or Tensors, not {type(tensors).__name__}")
+    entries = {}
+    for name in tensors:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a tensor's name must be a string that is not empty, not {name!r}")
+        if isinstance(tensors, Weights):
+            entry = tensors._entries[name]
+        elif isinstance(value := tensors[name], Tensor):
+            entry = Entry(value.shape, value.dtype, value.numpy)
+        else:
+            entry = Entry.of(np.asarray(value))
+        check_numeric(name, entry.dtype)
+        entries[name] = entry
+    return entries
