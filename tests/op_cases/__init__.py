@@ -1,0 +1,15 @@
+"""The one table of op cases, which drives every check of every backend.
+
+`run_case(case, ctx)` gives a case's outputs and gradients as arrays, `run_torch(case)` gives PyTorch's in float64, and
+`assert_same(case, got, wanted)` compares two such results. Only `run_torch` imports PyTorch.
+"""
+
+from . import elementwise, neural, reductions, shapes, special_values, windows
+from .case import Case
+from .harness import HALF_DTYPES, LAYOUTS, assert_close, assert_same, run_case, run_torch
+
+CASES: list[Case] = [
+    case for family in (elementwise, special_values, reductions, shapes, neural, windows) for case in family.cases()
+]
+
+__all__ = ["CASES", "HALF_DTYPES", "LAYOUTS", "Case", "assert_close", "assert_same", "run_case", "run_torch"]
