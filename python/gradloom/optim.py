@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from . import _core
+from ._arrays import Array
 from ._graph import Graph
 from ._tensor import Tensor, handle_of
 
-__all__ = ["SGD", "AdamW", "Optimizer"]
+__all__ = ["SGD", "AdamW", "Optimizer", "cosine_schedule", "linear_schedule", "step_schedule"]
+
+_SETTINGS = ("lr", "weight_decay", "max_grad_norm", "momentum", "l1_decay", "beta1", "beta2", "eps")
 
 
 class _Setting:
@@ -53,6 +60,40 @@ class Optimizer:
     def reset(self) -> None:
         """Clears all moments and step counts."""
         self._handle.reset()
+
+    def state_dict(self, params: Mapping[str, Tensor]) -> dict[str, Array]:
+        """The moments and step counts of the named parameters, under keys such as "fc.weight.exp_avg"."""
+        state = {}
+        for name, param in params.items():
+            if moments := self._moments(param):
+                state[f"{name}.step"] = np.array(self._handle.steps_of(param._handle), np.int64)
+                state |= {f"{name}.{key}": moment.numpy() for key, moment in moments.items()}
+        return state
+
+    def load_state_dict(self, params: Mapping[str, Tensor], state: Mapping[str, ArrayLike]) -> None:
+        """Takes back what `state_dict` gave. Nothing changes unless all of it fits."""
+        stepped = {name: param for name, param in params.items() if f"{name}.step" in state}
+        if stepped:
+            self.step_graph(stepped.values())  # Building a step is what makes the moments.
+        moments = {f"{name}.{key}": m for name, param in stepped.items() for key, m in self._moments(param).items()}
+        shapes = {key: moment.shape for key, moment in moments.items()} | {f"{name}.step": () for name in stepped}
+        for key in sorted(shapes.keys() | state.keys()):
+            if key not in state or key not in shapes:
+                raise ValueError(f"the optimizer's state {'lacks' if key in shapes else 'has the unknown entry'} {key}")
+            if np.shape(state[key]) != shapes[key]:
+                raise ValueError(f"the optimizer's {key} needs the shape {shapes[key]}, not {np.shape(state[key])}")
+        for name, param in params.items():
+            for key, moment in self._moments(param).items():
+                moment.set(state[f"{name}.{key}"] if name in stepped else np.zeros(moment.shape, np.float32))
+            if self._moments(param):
+                self._handle.set_steps_of(param._handle, int(np.asarray(state.get(f"{name}.step", 0))))
+
+    def _moments(self, param: Tensor) -> dict[str, Tensor]:
+        return {key: param.context._wrap(moment) for key, moment in self._handle.state_of(handle_of(param))}
+
+    def _settings(self) -> dict[str, float]:
+        settings = self._handle.settings()
+        return {name: getattr(settings, name) for name in _SETTINGS}
 
     def _change(self, **values: float) -> None:
         settings = self._handle.settings()
@@ -99,3 +140,34 @@ class AdamW(Optimizer):
     def betas(self, betas: tuple[float, float]) -> None:
         beta1, beta2 = betas
         self._change(beta1=beta1, beta2=beta2)
+
+
+def cosine_schedule(lr: float, steps: int, *, warmup_steps: int = 0, final_lr: float = 0) -> Callable[[int], float]:
+    """The rate for each step from 0: it rises to `lr`, then follows half a cosine down to `final_lr` at `steps`."""
+    return _annealing(lambda done: (1 + math.cos(math.pi * done)) / 2, lr, steps, warmup_steps, final_lr)
+
+
+def linear_schedule(lr: float, steps: int, *, warmup_steps: int = 0, final_lr: float = 0) -> Callable[[int], float]:
+    """Like `cosine_schedule`, along a straight line."""
+    return _annealing(lambda done: 1 - done, lr, steps, warmup_steps, final_lr)
+
+
+def step_schedule(lr: float, step_size: int, gamma: float = 0.1) -> Callable[[int], float]:
+    """Multiplies the rate by `gamma` after every `step_size` steps. With a size of 1, the decay is exponential."""
+    if step_size < 1:
+        raise ValueError(f"step_size must be at least 1, not {step_size}")
+    return lambda step: lr * gamma ** (step // step_size)
+
+
+def _annealing(
+    height: Callable[[float], float], lr: float, steps: int, warmup_steps: int, final_lr: float
+) -> Callable[[int], float]:
+    if not 0 <= warmup_steps < steps:
+        raise ValueError(f"a schedule needs 0 <= warmup_steps < steps, and they are {warmup_steps} and {steps}")
+
+    def rate(step: int) -> float:
+        if step < warmup_steps:
+            return lr * (step + 1) / warmup_steps
+        return final_lr + (lr - final_lr) * height(min((step - warmup_steps) / (steps - warmup_steps), 1))
+
+    return rate

@@ -1,0 +1,20 @@
+"""The training loop: `fit`, `evaluate`, and what they report."""
+
+from ._evaluate import evaluate
+from ._fit import fit
+from ._reports import Callback, Epoch, History, Metrics, Progress
+from ._world import fail_job, local_rank, rank, world_size
+
+__all__ = [
+    "Callback",
+    "Epoch",
+    "History",
+    "Metrics",
+    "Progress",
+    "evaluate",
+    "fail_job",
+    "fit",
+    "local_rank",
+    "rank",
+    "world_size",
+]

@@ -1,0 +1,172 @@
+"""What training tells its caller: metrics, the history, callbacks and the progress bar."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Means over samples, each with its standard error. Accuracy is a fraction, or None without class targets."""
+
+    loss: float
+    loss_uncertainty: float
+    accuracy: float | None
+    accuracy_uncertainty: float | None
+    samples: int
+
+    def describe(self, prefix: str = "", separator: str = " ") -> str:
+        """Such as "test_loss=0.066868+-0.009223 test_acc=98.05+-0.14%" for the prefix "test_"."""
+        text = f"{prefix}loss={self.loss:.6f}+-{self.loss_uncertainty:.6f}"
+        if self.accuracy is None or self.accuracy_uncertainty is None:
+            return text
+        return f"{text}{separator}{prefix}acc={100 * self.accuracy:.2f}+-{100 * self.accuracy_uncertainty:.2f}%"
+
+    def __str__(self) -> str:
+        return self.describe()
+
+
+@dataclass
+class Totals:
+    """The sums behind `Metrics`. A group is a sample, or a whole batch if the loss gives only its mean."""
+
+    loss: float = 0
+    squared_loss: float = 0  # Of each group: its weight times the square of its mean loss.
+    correct: float = 0
+    weight: float = 0  # Class labels that count, or else samples.
+    groups: float = 0
+    samples: float = 0
+
+    def values(self) -> list[float]:
+        return [self.loss, self.squared_loss, self.correct, self.weight, self.groups, self.samples]
+
+    def plus(self, values: Iterable[float]) -> Totals:
+        return Totals(*(own + other for own, other in zip(self.values(), values, strict=True)))
+
+    def metrics(self, has_accuracy: bool) -> Metrics:
+        weight = self.weight or math.nan
+        loss, accuracy = self.loss / weight, min(self.correct / weight, 1)
+        loss_error = _standard_error(self.squared_loss / weight - loss * loss, self.groups)
+        if not has_accuracy:
+            return Metrics(loss, loss_error, None, None, round(self.samples))
+        accuracy_error = _standard_error(accuracy * (1 - accuracy), weight)
+        return Metrics(loss, loss_error, accuracy, accuracy_error, round(self.samples))
+
+
+def _standard_error(variance: float, count: float) -> float:
+    return math.sqrt(max(variance, 0) / (count - 1)) if count > 1 else math.nan
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`epoch` counts from 1, and `step` is the number of optimizer steps since training began."""
+
+    epoch: int
+    step: int
+    train: Metrics
+    validation: Metrics | None
+    seconds: float
+
+    def __str__(self) -> str:
+        validation = f" {self.validation.describe('val_')}" if self.validation else ""
+        return f"epoch {self.epoch}: {self.train.describe('train_')}{validation} ({self.seconds:.2f} s)"
+
+
+class History(list[Epoch]):
+    """All epochs of a run, those before a resume included."""
+
+    @property
+    def train(self) -> Metrics:
+        """Of the last epoch."""
+        return self[-1].train
+
+    @property
+    def validation(self) -> Metrics | None:
+        """Of the last epoch."""
+        return self[-1].validation
+
+
+class Progress:
+    """What a callback sees: the fields of `Epoch`, as far as the epoch has come."""
+
+    def __init__(self, metrics: Callable[[], Metrics]) -> None:
+        self.epoch = 1
+        self.step = 0
+        self.validation: Metrics | None = None
+        self.seconds = 0.0
+        self.history = History()
+        self._metrics = metrics
+        self._is_stopping = False
+
+    @property
+    def metrics(self) -> Metrics:
+        """Over the batches of this epoch or evaluation so far."""
+        return self._metrics()
+
+    train = metrics
+
+    def stop(self) -> None:
+        """Ends the run after this step or epoch."""
+        self._is_stopping = True
+
+    def __str__(self) -> str:
+        return str(self._snapshot())
+
+    def _snapshot(self) -> Epoch:
+        return Epoch(self.epoch, self.step, self.metrics, self.validation, self.seconds)
+
+
+class Callback:
+    """Override either method. A plain function in `callbacks` serves as `on_epoch`."""
+
+    def on_step(self, progress: Progress) -> None:
+        """Called after each logical batch."""
+
+    def on_epoch(self, progress: Progress) -> None:
+        """Called after each epoch and its validation, and at the end of `evaluate`."""
+
+
+Listener = Callable[[Progress], object]
+Callbacks = Iterable[Callback | Listener]
+
+
+def listeners(callbacks: Callbacks) -> tuple[list[Listener], list[Listener]]:
+    """The functions to call after a step, and after an epoch."""
+    on_step: list[Listener] = []
+    on_epoch: list[Listener] = []
+    for callback in callbacks:
+        if isinstance(callback, Callback):
+            on_step.append(callback.on_step)
+            on_epoch.append(callback.on_epoch)
+        elif callable(callback):
+            on_epoch.append(callback)
+        else:
+            raise TypeError(f"a callback is a function or a gl.training.Callback, not {callback!r}")
+    return on_step, on_epoch
+
+
+class Bar:
+    """A progress bar on standard error. With `shown` as None, it shows if that is a terminal."""
+
+    def __init__(self, shown: bool | None, title: str, done: int, total: int, progress: Progress) -> None:
+        self._progress = progress
+        self._bar: Any = None
+        if shown or (shown is None and sys.stderr is not None and sys.stderr.isatty()):
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc=title, initial=done, total=total, unit="step", leave=False, dynamic_ncols=True)
+
+    def advance(self) -> None:
+        if self._bar is not None and self._bar.update():
+            self._bar.set_postfix_str(str(self._progress.metrics), refresh=False)
+
+    def __enter__(self) -> Bar:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
