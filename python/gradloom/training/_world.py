@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._arrays import Array
+from .._launch import ranks_in_job
 
 T = TypeVar("T")
 
@@ -74,14 +74,10 @@ def _mpi() -> Any:
     return MPI
 
 
-def _launched_size() -> int:
-    return int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
-
-
 @functools.cache
 def _job() -> World:
     mpi = _mpi()
-    if mpi.COMM_WORLD.size < _launched_size():
+    if mpi.COMM_WORLD.size < ranks_in_job():
         raise RuntimeError("mpiexec and mpi4py belong to different MPI libraries, so each rank would train alone")
     report = sys.excepthook
 
@@ -96,7 +92,7 @@ def _job() -> World:
 
 def world(distributed: bool = True) -> World:
     # Under launchers that set neither variable, a program joins the job by importing mpi4py itself.
-    return _job() if distributed and (_launched_size() > 1 or "mpi4py.MPI" in sys.modules) else World()
+    return _job() if distributed and (ranks_in_job() > 1 or "mpi4py.MPI" in sys.modules) else World()
 
 
 def rank() -> int:
