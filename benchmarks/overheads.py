@@ -1,0 +1,113 @@
+"""What gradloom costs besides arithmetic: starting, calling, planning, sharing work among threads, and idling."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import gradloom as gl
+import numpy as np
+
+from . import gradloom_side, measure
+from .workloads import WORKLOADS
+
+Row = tuple[str, str, str]  # What is measured, its value and its target.
+
+_FIRST_STEP = """
+import time
+start = time.perf_counter()
+from benchmarks import gradloom_side, workloads
+gradloom_side.build(workloads.WORKLOADS["mnist-cnn"]).step()
+print(time.perf_counter() - start)
+"""
+
+
+def startup() -> Iterator[Row]:
+    command = [sys.executable, "-c", _FIRST_STEP]
+    seconds = statistics.median(
+        float(subprocess.check_output(command, cwd=Path(__file__).parents[1])) for _ in range(5)
+    )
+    yield "Import, with NumPy, to the first mnist-cnn step", f"{seconds:.3f} s", "under 0.4 s"
+
+
+def calls() -> Iterator[Row]:
+    ctx = gl.Context()
+    x = ctx.input(4)
+    graph, feeds = ctx.graph(gl.relu(x)), {x: np.ones(4, np.float32)}
+
+    def thousand_runs() -> None:
+        for _ in range(1000):
+            graph.run(feeds)
+
+    microseconds = 1e3 * statistics.median(measure.times(thousand_runs, 0.3))
+    yield "run() of a one-node graph, with a feed", f"{microseconds:.2f} µs", "under 5 µs"
+
+
+def _build_and_plan(steps: int) -> float:
+    start = time.perf_counter()
+    with gl.Context() as ctx:
+        model = gradloom_side.CharLSTM(ctx, 32, 64)
+        loss = gl.cross_entropy(model(ctx.input((4, steps, 32))), ctx.input(4 * steps, "int64"))
+        graph = ctx.graph(loss).backward(loss).optimize(gl.optim.SGD(0.1, momentum=0.9))
+        assert graph.arena_bytes  # Asking for it plans the graph.
+        return time.perf_counter() - start
+
+
+def planning() -> Iterator[Row]:
+    short, long = (min(_build_and_plan(steps) for _ in range(3)) for steps in (100, 1000))
+    yield "Build and plan a training LSTM of 100 steps", f"{1e3 * short:.0f} ms", ""
+    yield "The same of 1,000 steps", f"{1e3 * long:.0f} ms, {long / short:.1f}x", "near 10x"
+
+
+def _step_times(name: str, *thread_counts: int) -> list[float]:
+    steps = {str(count): gradloom_side.build(WORKLOADS[name], threads=count).step for count in thread_counts}
+    return list(measure.interleaved(steps, rounds=3, seconds=0.2, settle=0.02).values())
+
+
+def scaling() -> Iterator[Row]:
+    if measure.cores() > 1:
+        for name in ("mnist-fc", "mnist-cnn", "cifar-vgg", "char-lstm", "resnet50"):
+            one, two = _step_times(name, 1, 2)
+            yield f"{name}: speed of 2 threads over 1", f"{one / two:.2f}x", "at least 1.8x"
+
+
+def crowding() -> Iterator[Row]:
+    cores = measure.cores()
+    for name in ("mnist-cnn", "cifar-simple", "char-lstm", "resnet50"):
+        right, crowded = _step_times(name, cores, 4 * cores)
+        yield (
+            f"{name}: time of {4 * cores} threads over {cores}, on {cores} cores",
+            f"{crowded / right:.2f}x",
+            "at most 2x",
+        )
+
+
+def idling() -> Iterator[Row]:
+    side = gradloom_side.build(WORKLOADS["mnist-cnn"])
+    side.step()
+    start = time.process_time()
+    time.sleep(1)
+    yield "CPU time in the idle second after a step", f"{1e3 * (time.process_time() - start):.1f} ms", "near 0"
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (startup, calls, planning, scaling, crowding, idling)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overheads", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
+    print(f"{measure.processor()}, {measure.cores()} cores\n")
+    table = measure.Table({"Measure": 54, "Value": 15, "Target": 13})
+    for name in chosen:
+        for row in parts[name]():
+            table.row(row)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Classifies photos with ResNet-50."""
