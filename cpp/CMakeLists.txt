@@ -1,22 +1,59 @@
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
-  gradloom/core/*.cpp gradloom/ops/*.cpp gradloom/autodiff/*.cpp gradloom/passes/*.cpp gradloom/plan/*.cpp
-  gradloom/backends/reference/*.cpp gradloom/backends/cpu/*.cpp)
-add_library(gradloom STATIC ${core_sources})
+# A target whose GRADLOOM_OWN_SANITIZER property is set is left out, as ThreadSanitizer excludes these two.
+set(sanitizers -fsanitize=address,undefined)
+if(GRADLOOM_SANITIZE)
+  set(sanitize ${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_compile_options("$<$<NOT:$<BOOL:$<TARGET_PROPERTY:GRADLOOM_OWN_SANITIZER>>>:${sanitize}>")
+endif()
+
+# Adds a folder's sources to a target. A unity build compiles the sources of one group together.
+function(gradloom_add_folder target folder group)
+  file(GLOB sources CONFIGURE_DEPENDS gradloom/${folder}/*.cpp)
+  target_sources(${target} PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP "${group}")
+  set_target_properties(${target} PROPERTIES UNITY_BUILD "${GRADLOOM_UNITY}" UNITY_BUILD_MODE GROUP)
+endfunction()
+
+add_library(gradloom STATIC)
 add_library(gradloom::gradloom ALIAS gradloom)
+foreach(layer core ops autodiff passes plan)
+  gradloom_add_folder(gradloom ${layer} ${layer})
+endforeach()
+gradloom_add_folder(gradloom backends/reference reference)
+file(GLOB cpu_sources CONFIGURE_DEPENDS gradloom/backends/cpu/*.cpp)
+target_sources(gradloom PRIVATE ${cpu_sources})
 target_compile_features(gradloom PUBLIC cxx_std_20)
-target_include_directories(gradloom PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
+target_include_directories(gradloom PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(gradloom PUBLIC Threads::Threads)
+if(GRADLOOM_SANITIZE)
+  target_link_options(gradloom PUBLIC ${sanitizers})
+endif()
+
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gradloom/backends/cpu/CMakeLists.txt)
   add_subdirectory(gradloom/backends/cpu)
 endif()
 
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/gradloom)
+write_basic_package_version_file(gradloomConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(TARGETS gradloom EXPORT gradloom)
+install(DIRECTORY gradloom TYPE INCLUDE FILES_MATCHING PATTERN "*.h" PATTERN bindings EXCLUDE)
+install(EXPORT gradloom NAMESPACE gradloom:: FILE gradloomTargets.cmake DESTINATION ${package_folder})
+install(FILES gradloomConfig.cmake ${CMAKE_CURRENT_BINARY_DIR}/gradloomConfigVersion.cmake DESTINATION ${package_folder})
+
 if(GRADLOOM_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS gradloom/bindings/*.cpp)
-  pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  pybind11_add_module(_core NO_EXTRAS)
+  gradloom_add_folder(_core bindings bindings)
   target_link_libraries(_core PRIVATE gradloom)
-  install(TARGETS _core LIBRARY DESTINATION gradloom COMPONENT python)
+  # Only a wheel asks for this component.
+  install(TARGETS _core LIBRARY DESTINATION gradloom COMPONENT python EXCLUDE_FROM_ALL)
+endif()
+
+if(GRADLOOM_TESTS)
+  add_subdirectory(tests)
 endif()

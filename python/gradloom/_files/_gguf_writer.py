@@ -133,7 +133,8 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], store
         writer.write_header_to_file(temporary)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        (file,) = writer.fout or ()
+        assert writer.fout is not None
+        file = writer.fout[0]
         writer.write_padding(file, file.tell())
         for make in makers:
             # gguf would call ndarray.tofile, whose errors do not say that the disk is full.

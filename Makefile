@@ -1,0 +1,115 @@
+# Each target sets up what it needs, in .venv-* and build/. docs/development.md describes them.
+PYTHON ?= python3
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+# For `make mnist`: the model, and a folder with MNIST's four files. Without one, it uses the bundled digits.
+MODEL ?= mnist-fc
+MNIST ?= $(if $(GRADLOOM_DATA),$(GRADLOOM_DATA)/mnist)
+# Goes to the benchmark, or to pytest.
+ARGS ?=
+
+VENV := .venv-test
+BIN := $(abspath $(VENV))/bin
+PY := $(BIN)/python
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
+
+CPP_FILES := $(shell find cpp -name '*.cpp' -o -name '*.h' -o -name '*.inc')
+PACKAGE_FILES := pyproject.toml CMakeLists.txt cpp/CMakeLists.txt \
+  $(shell find cpp/gradloom python examples -type f -not -path '*/__pycache__/*')
+CMAKE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \
+  -DCMAKE_INCLUDE_PATH=$(abspath build/doctest/usr/include)
+
+.PHONY: mnist test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz bench format stub \
+  doctest clean
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+mnist_files = $(if $(MNIST),$(foreach part,images labels,$(firstword $(wildcard $(MNIST)/$(1)-$(part)*) $(MNIST)/$(1)-$(part))))
+mnist: .venv-run/installed
+	.venv-run/bin/mnist-train $(MODEL) $(MODEL).gguf $(call mnist_files,train)
+	.venv-run/bin/mnist-eval $(MODEL).gguf $(call mnist_files,t10k)
+
+test: lint types test-cpp test-python test-wheel
+
+lint: $(VENV)/tools
+	ruff check .
+	ruff format --check .
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	$(PY) tools/check_layers.py
+
+types: $(VENV)/installed
+	mypy -p gradloom -p gradloom_examples
+	mypy tools
+	$(PY) tools/core_stub.py --check
+
+test-cpp: $(VENV)/tools doctest
+	$(CMAKE_TESTS) -B build/sanitized -DCMAKE_BUILD_TYPE=None -DGRADLOOM_SANITIZE=ON -DGRADLOOM_WIDE_VECTORS=ON
+	cmake --build build/sanitized
+	ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
+
+test-python: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(PY) -m pytest -q --numprocesses 2 --dist worksteal --durations 10 $(ARGS)
+
+test-wheel: $(VENV)/installed
+	$(PY) tools/check_install.py build/wheel/*.whl
+
+test-git-install: $(VENV)/tools
+	$(PY) tools/check_install.py git+file://$(CURDIR)
+
+test-neon: $(VENV)/tools doctest
+	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || \
+	  { echo "This needs Debian's g++-aarch64-linux-gnu and qemu-user: install them with apt-get." >&2; exit 1; }
+	$(CMAKE_TESTS) -B build/neon --toolchain $(abspath tools/aarch64.cmake)
+	cmake --build build/neon
+	ctest --test-dir build/neon --output-on-failure --parallel $(JOBS)
+
+fuzz: $(VENV)/installed
+	$(PY) tests/random_graphs.py --count 10000
+
+bench: $(VENV)/installed $(VENV)/peers
+	$(PY) -m benchmarks.run $(ARGS)
+
+format: $(VENV)/tools
+	ruff check --fix-only .
+	ruff format .
+	@clang-format -i $(CPP_FILES)
+
+stub: $(VENV)/installed
+	$(PY) tools/core_stub.py
+
+doctest:
+	tools/find_doctest.sh build/doctest
+
+clean:
+	rm -rf build $(VENV) .venv-run
+
+.venv-run/installed: $(PACKAGE_FILES)
+	$(PYTHON) -m venv .venv-run
+	.venv-run/bin/python -m pip install --quiet .
+	touch $@
+
+$(VENV)/tools: pyproject.toml
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --quiet 'pip>=25.1'
+	$(PY) -m pip install --quiet --no-compile --group tools
+	touch $@
+
+$(VENV)/test $(VENV)/peers: $(VENV)/%: $(VENV)/tools
+	$(PY) -m pip install --quiet --no-compile --group $*
+	touch $@
+
+# The Python tests run on what users get: a wheel that is built from the source distribution.
+$(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
+	rm -rf build/sdist build/wheel
+	$(PY) -m build --quiet --no-isolation --sdist --outdir build/sdist
+	tar -xzf build/sdist/*.tar.gz -C build/sdist --strip-components 1
+	$(PY) -m build --no-isolation --wheel --outdir build/wheel -Cbuild-dir=build -Ccmake.define.GRADLOOM_WERROR=ON \
+	  build/sdist
+	$(PY) -m pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
+	$(PY) -m pip install --quiet --no-compile "$$(ls build/wheel/*.whl)[onnx,plot,images,mpi]"
+	touch $@
+
+-include make/gpu.mk
