@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import errno
 import functools
+import importlib.util
 import math
 import os
 import signal
@@ -142,15 +143,32 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     """Fails now if saving to `path` would fail later. An existing file is not touched."""
     if not is_first_rank():
         return
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     try:
         if target.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if target.exists() and not target.is_file():
+            raise OSError(errno.EINVAL, "Not a regular file")
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise OSError(error.errno, f"cannot write here: {error.strerror}", str(path)) from None
+
+
+def check_distinct(*paths: Path | None) -> None:
+    """Refuses one file in two roles, where writing one would destroy the other."""
+    seen = set()
+    for path in filter(None, paths):
+        if os.path.realpath(path) in seen:
+            raise ValueError(f"{path}: the same file is given for two different things")
+        seen.add(os.path.realpath(path))
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    """Fails now if an optional package would be missing later."""
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(f"{purpose} needs {module}: pip install 'gradloom[{extra}]'")
 
 
 def cache_folder(name: str) -> Path:

@@ -1,0 +1,1 @@
+"""ggml's MNIST example: the commands mnist-train and mnist-eval."""
