@@ -1,0 +1,1 @@
+"""Trains an LSTM to write text, one character at a time."""

@@ -1,0 +1,1 @@
+"""Trains a convolutional network on CIFAR-10."""
