@@ -16,10 +16,10 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-CPP_FILES := $(shell find cpp -name '*.cpp' -o -name '*.h' -o -name '*.inc')
+CPP_FILES := $(shell find cpp python -name '*.cpp' -o -name '*.h' -o -name '*.inc' -o -name '*.cuh')
 PACKAGE_FILES := pyproject.toml CMakeLists.txt cpp/CMakeLists.txt \
   $(shell find cpp/gradloom python examples -type f -not -path '*/__pycache__/*')
-CMAKE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \
+CMAKE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \
   -DCMAKE_INCLUDE_PATH=$(abspath build/doctest/usr/include)
 
 .PHONY: mnist test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz bench format stub \
@@ -35,20 +35,20 @@ mnist: .venv-run/installed
 test: lint types test-cpp test-python test-wheel
 
 lint: $(VENV)/tools
-	ruff check .
-	ruff format --check .
-	@clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(PY) tools/check_layers.py
 
 types: $(VENV)/installed
-	mypy -p gradloom -p gradloom_examples
-	mypy tools
+	$(BIN)/mypy -p gradloom -p gradloom_examples
+	$(BIN)/mypy tools
 	$(PY) tools/core_stub.py --check
 
 test-cpp: $(VENV)/tools doctest
 	$(CMAKE_TESTS) -B build/sanitized -DCMAKE_BUILD_TYPE=None -DGRADLOOM_SANITIZE=ON -DGRADLOOM_WIDE_VECTORS=ON
-	cmake --build build/sanitized
-	ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
+	$(BIN)/cmake --build build/sanitized
+	$(BIN)/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
 
 test-python: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(PY) -m pytest -q --numprocesses 2 --dist worksteal --durations 10 $(ARGS)
@@ -63,8 +63,8 @@ test-neon: $(VENV)/tools doctest
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || \
 	  { echo "This needs Debian's g++-aarch64-linux-gnu and qemu-user: install them with apt-get." >&2; exit 1; }
 	$(CMAKE_TESTS) -B build/neon --toolchain $(abspath tools/aarch64.cmake)
-	cmake --build build/neon
-	ctest --test-dir build/neon --output-on-failure --parallel $(JOBS)
+	$(BIN)/cmake --build build/neon
+	$(BIN)/ctest --test-dir build/neon --output-on-failure --parallel $(JOBS)
 
 fuzz: $(VENV)/installed
 	$(PY) tests/random_graphs.py --count 10000
@@ -73,9 +73,9 @@ bench: $(VENV)/installed $(VENV)/peers
 	$(PY) -m benchmarks.run $(ARGS)
 
 format: $(VENV)/tools
-	ruff check --fix-only .
-	ruff format .
-	@clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP_FILES)
 
 stub: $(VENV)/installed
 	$(PY) tools/core_stub.py

@@ -14,7 +14,7 @@ from ._errors import PathLike, check_is_model, naming
 from ._types import storage_type
 from ._weights import Weights, entries_of
 
-__all__ = ["PathLike", "Weights", "check_is_model", "load", "replacing", "save"]
+__all__ = ["PathLike", "Weights", "check_is_model", "load", "naming", "replacing", "save"]
 
 _FORMATS = {".gguf": "_gguf", ".safetensors": "_safetensors", ".npz": "_npz"}
 

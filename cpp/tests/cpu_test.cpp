@@ -1,0 +1,263 @@
+// The cpu backend against the reference: every kernel family, on every instruction set that this machine runs and on
+// several thread counts, with sizes that leave vectors, tiles and slices partly filled.
+#include <algorithm>
+#include <cmath>
+
+#include "helpers.h"
+
+namespace gradloom::testing {
+namespace {
+
+constexpr double kTolerance = 2e-5;
+
+// The outputs of two runs, then the leaves that the graph writes.
+std::vector<Values> outcome_of(const Graph& graph) {
+  const auto runner = Runner::create(graph);
+  std::vector<Values> outcome = run(*runner);
+  if (graph.context->backend().name() == "reference" && graph.writes.empty()) {
+    const std::vector<Values> again = outcome;  // The reference is slow, and only writes could change its results.
+    outcome.insert(outcome.end(), again.begin(), again.end());
+  } else {
+    for (Values& values : run(*runner)) outcome.push_back(std::move(values));
+  }
+  for (const Tensor& param : graph.params) outcome.push_back(values_of(param));
+  return outcome;
+}
+
+void compare_graph(const std::string& name, const Build& build, double tolerance = kTolerance) {
+  const std::vector<Values> expected = outcome_of(build(reference_context()));
+  for (const std::string& isa : available_isas()) {
+    for (const int threads : {1, 3}) {
+      const std::vector<Values> actual = outcome_of(build(cpu_context(threads, isa)));
+      REQUIRE(actual.size() == expected.size());
+      for (size_t i = 0; i < actual.size(); ++i) {
+        INFO(name, " on ", isa, " with ", threads, " threads, result ", i);
+        CHECK(relative_error(actual[i], expected[i]) <= tolerance);
+      }
+    }
+  }
+}
+
+// Compares a function of random parameters, and its gradients.
+void compare(const std::string& name, const std::vector<Shape>& shapes,
+             const std::function<Tensor(const Tensors&)>& function, double tolerance = kTolerance) {
+  std::string described = name;
+  for (const Shape& shape : shapes) described += " " + show(shape);
+  const auto build = [&](const ContextPtr& context) {
+    Tensors params;
+    for (const Shape& shape : shapes) params.push_back(random_leaf(context, kParam, shape));
+    return with_gradients(function(params));
+  };
+  compare_graph(described, build, tolerance);
+}
+
+// The same values in an input, so that no work on them moves to the setup.
+Tensor fed(const Tensor& param) { return param * leaf_of(param.context(), kInput, {}, {1}); }
+
+TEST_CASE("the instruction sets include this architecture's") {
+  const std::vector<std::string> isas = available_isas();
+#if defined(__aarch64__)
+  CHECK(isas[0] == "neon");
+#elif defined(__x86_64__)
+  CHECK(std::ranges::count(isas, "baseline") == 1);
+  CHECK(std::ranges::count(isas, "avx2") == (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")));
+#endif
+  CHECK_THROWS_AS(make_cpu_backend({.isa = "mmx"}), ValueError);
+}
+
+TEST_CASE("matrix products") {
+  const Ints sizes[] = {{1, 1, 1},   {1, 67, 35}, {35, 67, 1}, {7, 1, 17},   {13, 19, 33},
+                        {3, 600, 5}, {131, 9, 7}, {5, 6, 211}, {43, 37, 53}, {4, 0, 3}};
+  for (const Ints& size : sizes) {
+    const int64_t m = size[0], k = size[1], n = size[2];
+    compare("matmul", {{m, k}, {k, n}}, [](const Tensors& p) { return matmul(fed(p[0]), fed(p[1])); });
+    compare("linear", {{m, k}, {n, k}, {n}}, [](const Tensors& p) { return relu(linear(fed(p[0]), p[1], p[2])); });
+  }
+  compare("batched", {{2, 3, 5, 9}, {3, 9, 18}}, [](const Tensors& p) { return matmul(fed(p[0]), p[1]); });
+  compare("with gaps", {{20, 23}, {21, 30}, {11, 17}}, [](const Tensors& p) {
+    return unary("tanh", matmul(transposed(slice(p[0], 1, 2, 11)), slice(slice(p[1], 0, 1, 20), 1, 3, 17)) + p[2]);
+  });
+}
+
+TEST_CASE("convolutions") {
+  struct Case {
+    Shape images, filter;
+    WindowOptions options{};
+    int64_t groups = 1;
+  };
+  const Case cases[] = {
+      {{3, 1, 9, 11}, {8, 1, 3, 3}, {.padding = {1}}},
+      {{2, 3, 8, 7}, {20, 3, 5, 5}, {.padding = {2}}},
+      {{1, 17, 5, 6}, {35, 17, 3, 3}, {.padding = {1}}},
+      {{2, 19, 5, 3}, {13, 19, 1, 1}},
+      {{2, 16, 7, 5}, {16, 16, 1, 1}, {.stride = {2}}},
+      {{1, 3, 15, 14}, {9, 3, 7, 7}, {.stride = {2}, .padding = {3}}},
+      {{2, 5, 10, 11}, {1, 5, 2, 3}, {.stride = {3, 2}, .padding = {0, 2, 1, 3}, .dilation = {2, 3}}},
+      {{2, 6, 6, 7}, {9, 2, 3, 2}, {.padding = {1}}, 3},
+      {{2, 19, 7, 6}, {19, 1, 3, 3}, {.padding = {1}}, 19},
+      {{1, 33, 7, 8}, {33, 1, 5, 5}, {.stride = {2}, .padding = {2}}, 33},
+      {{2, 3, 5, 5}, {6, 1, 3, 3}, {}, 3},
+      {{5, 4, 1, 1}, {3, 4, 3, 3}, {.padding = {1}}},
+      {{0, 2, 4, 4}, {3, 2, 3, 3}},
+  };
+  for (const Case& c : cases) {
+    compare("conv", {c.images, c.filter, {c.filter[0]}},
+            [&](const Tensors& p) { return relu(conv(2, fed(p[0]), p[1], p[2], c.options, c.groups)); });
+  }
+  compare("conv1d", {{2, 3, 37}, {5, 3, 4}}, [](const Tensors& p) { return conv(1, fed(p[0]), fed(p[1])); });
+  compare("transposed", {{2, 5, 4, 3}, {5, 7, 3, 4}}, [](const Tensors& p) {
+    return conv_transpose(2, fed(p[0]), p[1], {}, {.stride = {2}, .padding = {1}}, 1, {1});
+  });
+}
+
+TEST_CASE("pooling") {
+  for (const int64_t channels : {1, 8, 21}) {
+    const std::vector<Shape> images{{2, channels, 7, 9}};
+    compare("max", images, [](const Tensors& p) { return max_pool(2, p[0], {2}, {.stride = {2}}); });
+    compare("padded max with ties", images,
+            [](const Tensors& p) { return max_pool(2, relu(p[0]) - 1.0, {3}, {.stride = {2}, .padding = {1}}, true); });
+    compare("average", images, [](const Tensors& p) {
+      return avg_pool(2, p[0], {3, 2}, {.stride = {2, 1}, .padding = {1}}, false, false);
+    });
+    compare("adaptive", images, [](const Tensors& p) { return adaptive_avg_pool(2, p[0], {3, 1}); });
+  }
+}
+
+TEST_CASE("every elementwise op") {
+  const Values special{0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-20, 20, -20, 200, -200, INFINITY, -INFINITY, NAN, 7, -7};
+  for (const std::string_view name : elementwise_names()) {
+    int built = 0;
+    for (const DType dtype : {DType::Float32, DType::Int32}) {
+      for (size_t arity = 1; arity <= 3; ++arity) {
+        const auto apply = [&](const Tensor& x) {
+          Tensors operands{x, flip(x, {}), -x};
+          if (arity == 3) operands[0] = less(x, 0.0);
+          operands.resize(arity);
+          return elementwise(name, operands);
+        };
+        try {
+          apply(make_leaf(reference_context(), kInput, {1}, dtype));
+        } catch (const std::runtime_error&) {
+          continue;  // The op takes other operands.
+        }
+        ++built;
+        compare_graph(text(name, " of ", dtype), [&](const ContextPtr& context) {
+          Graph graph(context, {apply(astype(random_leaf(context, kInput, {67}) * 8.0, dtype))});
+          if (dtype != DType::Float32) return graph;
+          // In two parts, so that the largest results do not set the scale for the others.
+          const Tensor results = apply(leaf_of(context, kInput, {std::ssize(special)}, special));
+          return graph.extended({results, clip(results, real_like(results, -2), real_like(results, 2))});
+        });
+      }
+    }
+    INFO(std::string(name));
+    CHECK(built > 0);
+  }
+}
+
+TEST_CASE("fused maps over views") {
+  for (const int64_t n : {1, 15, 33, 1031}) {
+    compare("chain", {{3, n}, {n}, {3, 1}}, [](const Tensors& p) { return gelu(p[0] * p[1] + p[2]) + silu(p[0]); });
+  }
+  compare("views", {{19, 35}, {35, 38}},
+          [](const Tensors& p) { return transposed(p[0]) * slice(p[1], 1, 37, 19, -2); });
+  compare("assembly", {{5, 3, 7}, {5, 2, 7}},
+          [](const Tensors& p) { return pad(concat({p[0], relu(p[1])}, 1), {0, 1, 2}, {1, 0, 3}, "reflect", {}); });
+  compare("large", {{211, 173}}, [](const Tensors& p) { return relu(p[0]) * p[0]; });
+}
+
+TEST_CASE("casts") {
+  constexpr DType kAll[] = {DType::Bool,    DType::UInt8,    DType::Int32,  DType::Int64,
+                            DType::Float16, DType::BFloat16, DType::Float32};
+  const auto build = [&](const ContextPtr& context) {
+    Values values;
+    for (int i = 0; i < 37; ++i) values.push_back(i * 6.7);
+    Tensors casts;
+    for (const DType from : kAll) {
+      const Tensor source = leaf_of(context, kInput, {37}, values, from);
+      for (const DType to : kAll) casts.push_back(astype(source, to));
+    }
+    return Graph(context, casts);
+  };
+  compare_graph("casts", build, 0);
+}
+
+TEST_CASE("reductions") {
+  for (const Ints& axes : {Ints{0}, Ints{1}, Ints{2}, Ints{0, 2}, Ints{0, 1, 2}}) {
+    const std::vector<Shape> shape{{5, 19, 37}};
+    const std::string over = " over " + show(axes);
+    compare("mean" + over, shape, [&](const Tensors& p) { return mean(p[0] * p[0], axes); });
+    compare("range" + over, shape, [&](const Tensors& p) { return max(p[0], axes) - min(p[0], axes); });
+    compare("argmax" + over, shape, [&](const Tensors& p) { return argmax(p[0], axes); });
+    compare("count" + over, shape, [&](const Tensors& p) { return sum(less(p[0], 0.0), axes); });
+  }
+  compare("long sum", {{70'001}}, [](const Tensors& p) { return sum(p[0] + 1.0); });
+  compare("product", {{3, 21}}, [](const Tensors& p) { return prod(p[0] + 2.0, Ints{1}); });
+  compare("empty sum", {{3, 0}}, [](const Tensors& p) { return sum(p[0], Ints{1}); });
+}
+
+TEST_CASE("rows, norms and losses") {
+  for (const int64_t n : {3, 10, 16, 77}) {
+    compare("softmax", {{7, n}}, [](const Tensors& p) { return softmax(p[0] * 3.0); });
+    compare("log softmax", {{n, 7}}, [](const Tensors& p) { return log_softmax(p[0] * 30.0, 0); });
+    compare("layer norm", {{7, n}, {n}, {n}}, [&](const Tensors& p) { return layer_norm(p[0], {n}, p[1], p[2]); });
+    compare("cumulative sum", {{7, n}}, [](const Tensors& p) { return cumulative_sum(p[0], 1); });
+    compare("argsort", {{7, n}}, [](const Tensors& p) { return argsort(p[0], 1, true); });
+    compare("cross entropy", {{7, n}},
+            [&](const Tensors& p) { return cross_entropy(p[0] * 9.0, indices_below(p[0].context(), {7}, n), {}, 1); });
+  }
+  compare("batch norm", {{3, 11, 5, 3}, {11}, {11}},
+          [](const Tensors& p) { return batch_norm(p[0], {}, {}, p[1], p[2], true); });
+  compare("attention", {{2, 3, 9, 5}, {2, 3, 9, 5}, {2, 3, 9, 7}},
+          [](const Tensors& p) { return scaled_dot_product_attention(p[0], p[1], p[2], {}, 0, true); });
+}
+
+TEST_CASE("indexing") {
+  const auto below = [](const Tensors& p, const Shape& shape, int limit) {
+    return indices_below(p[0].context(), shape, limit);
+  };
+  compare("embedding", {{11, 19}}, [&](const Tensors& p) { return embedding(below(p, {5, 7}, 11), p[0]); });
+  compare("take", {{3, 11, 5}}, [&](const Tensors& p) { return take(p[0], below(p, {13}, 11), 1); });
+  compare("along", {{5, 9}}, [&](const Tensors& p) { return take_along_axis(p[0], below(p, {5, 12}, 9), 1); });
+  compare("resize", {{2, 3, 4, 5}}, [](const Tensors& p) { return interpolate(p[0], {7, 9}, {}, "bilinear"); });
+}
+
+TEST_CASE("NaN survives relu and pooling in every lane") {
+  compare_graph("NaN", [](const ContextPtr& context) {
+    Values values(37 * 4, 1);
+    for (int channel = 0; channel < 37; ++channel) values[4 * channel + channel % 4] = NAN;
+    const Tensor x = leaf_of(context, kInput, {1, 37, 2, 2}, values);
+    return Graph(context, {relu(x), max_pool(2, x, {2}, {}), max(x, Ints{2, 3}), max(x, Ints{1})});
+  });
+}
+
+TEST_CASE("training steps") {
+  for (const int64_t batch : {3, 101}) {
+    compare_graph(text("a network with a batch of ", batch), [&](const ContextPtr& context) {
+      Optimizer sgd(Optimizer::Rule::SGD, {.learning_rate = 0.05, .weight_decay = 0.01, .momentum = 0.9});
+      return convolutional_step(context, batch, sgd);
+    });
+  }
+  // Independent across the batch, and too large for one core's cache.
+  compare_graph("a sliced network", [](const ContextPtr& context) {
+    const Tensor images = random_leaf(context, kInput, {203, 1, 12, 12});
+    const Tensor filter = random_leaf(context, kParam, {9, 1, 1, 2}), dense = random_leaf(context, kParam, {3, 108});
+    const Tensor features = flatten(max_pool(2, relu(conv(2, images, filter)), {3}, {.stride = {3}}), 1, 3);
+    const Tensor loss = cross_entropy(linear(features * 0.1, dense), indices_below(context, {203}, 3));
+    Optimizer adamw(Optimizer::Rule::AdamW, {.learning_rate = 0.01, .weight_decay = 0.1, .epsilon = 1e-3});
+    return optimize(backward({context, {loss}}, loss), adamw);
+  });
+}
+
+TEST_CASE("the same seed, threads and instruction set give the same bits") {
+  for (const std::string& isa : available_isas()) {
+    const auto trained = [&] {
+      Optimizer adamw(Optimizer::Rule::AdamW, {});
+      return outcome_of(convolutional_step(cpu_context(4, isa), 301, adamw));
+    };
+    CHECK(trained() == trained());
+  }
+}
+
+}  // namespace
+}  // namespace gradloom::testing

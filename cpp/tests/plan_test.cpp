@@ -1,0 +1,107 @@
+// The memory planner.
+#include <map>
+#include <random>
+
+#include "helpers.h"
+
+namespace gradloom::testing {
+namespace {
+
+struct Lifetime {
+  size_t first, last;
+};
+
+// Counts the pairs of buffers that are wanted at the same time and share a byte, and those outside their memory.
+int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::vector<SlicedRun>& runs) {
+  std::map<int, Lifetime> lifetimes;
+  int64_t lanes = 1;
+  for (size_t position = 0; position < steps.size(); ++position) {
+    for (const std::vector<int>& used : {steps[position].reads(), steps[position].writes()}) {
+      for (const int buffer : used) {
+        const BufferInfo& info = plan.buffers[buffer];
+        if (info.place == Place::Leaf || info.place == Place::Tile || info.bytes == 0) continue;
+        Lifetime now{position, position};
+        for (const SlicedRun& run : runs) {
+          lanes = std::max(lanes, run.lanes);
+          if (info.place == Place::Arena && position >= run.first && position < run.first + run.count)
+            now = {run.first, run.first + run.count - 1};
+        }
+        if (info.is_output || info.place == Place::Persistent) now.last = steps.size();
+        lifetimes.try_emplace(buffer, now).first->second.last = now.last;
+      }
+    }
+  }
+  int faults = 0;
+  for (const auto& [i, life] : lifetimes) {
+    const BufferInfo& a = plan.buffers[i];
+    const int64_t end = a.offset + a.bytes + (a.place == Place::Slice ? (lanes - 1) * plan.lane_bytes : 0);
+    faults += a.offset < 0 || a.offset % kBufferAlignment != 0;
+    faults += end > (a.place == Place::Persistent ? plan.persistent_bytes : plan.arena_bytes);
+    for (const auto& [j, other] : lifetimes) {
+      const BufferInfo& b = plan.buffers[j];
+      if (i == j || (a.place == Place::Persistent) != (b.place == Place::Persistent)) continue;
+      const bool coexist = life.first <= other.last && other.first <= life.last;
+      faults += coexist && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
+      // The next lane's buffers may be at any point of their lives.
+      if (b.place == Place::Slice && lanes > 1) faults += b.offset + plan.lane_bytes < a.offset + a.bytes;
+    }
+  }
+  return faults;
+}
+
+int faults_in(const Plan& plan) {
+  return faults_among(plan, plan.steps, plan.sliced_runs) + faults_among(plan, plan.setup, {});
+}
+
+// Matrices of many widths, each made from earlier ones picked at random, so that lifetimes interleave.
+Graph tangled_graph(const ContextPtr& context, unsigned seed) {
+  std::mt19937 random(seed);
+  Tensors pool{random_leaf(context, kInput, {24, 7})};
+  for (int i = 0; i < 12; ++i) {
+    const Tensor a = pool[random() % pool.size()], b = pool[random() % pool.size()];
+    const int64_t width = 1 + random() % 40;
+    switch (random() % 4) {
+      case 0: pool.push_back(concat({a, relu(b)}, 1)); break;
+      case 1: pool.push_back(softmax(a) * sum(b, Ints{1}, true)); break;
+      default: pool.push_back(linear(a, make_leaf(context, kParam, {width, a.size(1)}) * 0.5));
+    }
+  }
+  return with_gradients(pool.back()).extended({pool[pool.size() / 2]});
+}
+
+TEST_CASE("buffers that are alive together never overlap") {
+  for (const ContextPtr& context : {reference_context(), cpu_context(1), cpu_context(3)}) {
+    const Target& target = context->backend().target();
+    for (unsigned seed = 0; seed < 12; ++seed) {
+      CAPTURE(seed);
+      CHECK(faults_in(make_plan(tangled_graph(context, seed), target)) == 0);
+    }
+    Optimizer adamw(Optimizer::Rule::AdamW, {});
+    CHECK(faults_in(make_plan(convolutional_step(context, 4096, adamw), target)) == 0);
+  }
+}
+
+TEST_CASE("the check for overlaps finds a planted one") {
+  const Tensor x = make_leaf(reference_context(), kInput, {100});
+  Plan plan = make_plan({x.context(), {-relu(x)}}, x.context()->backend().target());
+  REQUIRE(faults_in(plan) == 0);
+  for (BufferInfo& buffer : plan.buffers) buffer.offset = 0;
+  CHECK(faults_in(plan) > 0);
+}
+
+TEST_CASE("a chain of any length needs two buffers") {
+  Tensor x = make_leaf(reference_context(), kInput, {1024});
+  for (int i = 0; i < 50; ++i) x = unary("tanh", x);
+  CHECK(make_plan({x.context(), {x}}, x.context()->backend().target()).arena_bytes == 2 * 4096);
+}
+
+TEST_CASE("an output survives the steps after it and the next run") {
+  for (const ContextPtr& context : {reference_context(), cpu_context()}) {
+    const Tensor y = leaf_of(context, kInput, {2}, {1, 2}) * 2.0;
+    const auto runner = Runner::create({context, {y, sum(y + 1.0)}});
+    for (int i = 0; i < 2; ++i) CHECK(run(*runner) == std::vector<Values>{{2, 4}, {8}});
+  }
+}
+
+}  // namespace
+}  // namespace gradloom::testing

@@ -1,0 +1,211 @@
+"""The `gradloom` command."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _backends, _core, _files
+from ._arrays import Array
+from ._context import Context
+from ._files._npy import read_array, write_array
+from ._files._types import FLOATS, QUANTIZED
+
+
+def _printable(text: str) -> str:
+    """Text from a file, with the characters that would steer a terminal escaped."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _print_table(title: str, rows: Iterable[Sequence[object]]) -> None:
+    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    if cells:
+        print(title)
+    for row in cells:
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, list) and len(value) > 8:
+        return f"[{', '.join(map(_brief, value[:4]))}, ...] ({len(value):,} items)"
+    text = repr(value)
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def _print_contents(metadata: Mapping[str, Any], tensors: list[tuple[str, str, tuple[int, ...]]]) -> None:
+    _print_table("metadata:", [(key, _brief(value)) for key, value in metadata.items()])
+    _print_table("tensors:", tensors)
+    print(f"{len(tensors):,} tensors, {sum(math.prod(shape) for _, _, shape in tensors):,} values")
+
+
+def _info(_: argparse.Namespace) -> None:
+    try:
+        print(f"gradloom {version('gradloom')}")
+    except PackageNotFoundError:
+        print("gradloom, not installed")
+    print(f"backends: {', '.join(_backends.backends())}")
+    print(f"instruction set: {_core.default_isa()} (available: {', '.join(_core.available_isas())})")
+    print(f"threads: {_core.default_thread_count()}")
+
+
+def _inspect_onnx(path: str) -> None:
+    from .onnx._reader import read_model
+    from .onnx._values import dtype_of
+
+    model = read_model(path)
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+
+    def described(value: Any) -> tuple[str, str, str]:
+        kind = value.type.tensor_type
+        sizes = [str(axis.dim_value) if axis.HasField("dim_value") else axis.dim_param or "?" for axis in kind.shape.dim]
+        shape = f"({', '.join(sizes)})" if kind.HasField("shape") else "?"
+        return value.name, dtype_of(kind.elem_type).name if kind.elem_type else "?", shape
+
+    _print_table("opsets:", [(opset.domain or "ai.onnx", opset.version) for opset in model.opset_import])
+    _print_table("inputs:", [described(value) for value in graph.input if value.name not in weights])
+    _print_table("outputs:", map(described, graph.output))
+    ops = Counter(f"{node.domain}.{node.op_type}" if node.domain else node.op_type for node in graph.node)
+    _print_table("ops:", ops.most_common())
+    tensors = [(tensor.name, dtype_of(tensor.data_type).name, tuple(tensor.dims)) for tensor in graph.initializer]
+    _print_contents({entry.key: entry.value for entry in model.metadata_props}, tensors)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    path, suffix = arguments.file, Path(arguments.file).suffix.lower()
+    if suffix == ".onnx":
+        with _files.naming(path):
+            _inspect_onnx(path)
+    elif suffix == ".npy":
+        array = read_array(Path(path))
+        _print_contents({}, [(Path(path).stem, array.dtype.name, array.shape)])
+    else:
+        weights = _files.load(path)
+        _print_contents(weights.metadata, [(name, e.type_name, e.shape) for name, e in weights._entries.items()])
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    weights = _files.load(arguments.source)
+    metadata = dict(weights._typed_metadata)
+    if arguments.type:
+        metadata.pop("general.file_type", None)  # It names the type that the tensors had.
+    _files.save(arguments.destination, weights, metadata, type=arguments.type)
+    print(f"wrote {len(weights):,} tensors to {arguments.destination}")
+
+
+def _read_inputs(given: list[str], names: list[str]) -> dict[str, Array]:
+    """`NAME=FILE` goes to that input, and bare files go to the others in order."""
+    paths, bare = {}, []
+    for argument in given:
+        name, equals, path = argument.partition("=")
+        if not equals or (name not in names and os.path.exists(argument)):
+            bare.append(argument)
+        elif name in paths:
+            raise ValueError(f"the input {name!r} is given twice")
+        elif name not in names:
+            raise ValueError(f"the model has no input named {name!r}; its inputs are {', '.join(names)}")
+        else:
+            paths[name] = path
+    others = [name for name in names if name not in paths]
+    if len(bare) != len(others):
+        raise ValueError(f"the model takes one .npy file for each of its inputs ({', '.join(names)}); got {len(given)}")
+    paths.update(zip(others, bare, strict=True))
+    return {name: read_array(Path(paths[name])) for name in names}
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from . import onnx
+
+    ctx = Context(arguments.backend, arguments.threads, fast_math=arguments.fast_math)
+    model = onnx.load(ctx, arguments.model)
+    with _files.naming(arguments.model):
+        arrays = _read_inputs(arguments.inputs, [value.name for value in model.inputs])
+    graph = ctx.graph(*_outputs_of(model, ctx, arrays))
+    results = graph.run()
+    outputs = dict(zip([value.name for value in model.outputs], results if isinstance(results, tuple) else [results], strict=True))
+    for name, array in outputs.items():
+        print(f"{_printable(name)}: {array.dtype} {array.shape}")
+        if not arguments.output:
+            print(np.array2string(array, threshold=200))
+    if arguments.output:
+        _save_outputs(arguments.output, outputs)
+    if arguments.profile:
+        print(graph.profile())
+
+
+def _save_outputs(path: str, outputs: dict[str, Array]) -> None:
+    if Path(path).suffix.lower() != ".npy":
+        _files.save(path, outputs)
+        return
+    if len(outputs) != 1:
+        raise ValueError(f"{path}: a .npy file holds one array and the model has {len(outputs)} outputs; use .npz")
+    with _files.replacing(path) as temporary, temporary.open("wb") as file:
+        write_array(file, *outputs.values())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gradloom", description="Inspect, convert and run models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        subparser.set_defaults(action=action)
+        return subparser
+
+    command("info", _info, "show the backends, the instruction set and the thread count")
+
+    inspect = command("inspect", _inspect, "list a file's tensors, metadata and ops")
+    inspect.add_argument("file", metavar="FILE", help=".gguf, .safetensors, .npz, .npy, .onnx or a folder of .npy")
+
+    convert = command("convert", _convert, "copy weights into another format or type")
+    convert.add_argument("source", metavar="IN", help=".gguf, .safetensors, .npz or a folder of .npy")
+    convert.add_argument("destination", metavar="OUT", help="the same choices; it may be IN itself")
+    convert.add_argument("--type", help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {' or '.join(QUANTIZED)}")
+
+    run = command("run", _run, "run an ONNX model on .npy files")
+    run.add_argument("model", metavar="MODEL.onnx")
+    run.add_argument("inputs", metavar="[NAME=]FILE.npy", nargs="*", help="the inputs, in order or by name")
+    run.add_argument("-o", "--output", metavar="FILE", help="save the outputs in a weight format, or one as .npy")
+    run.add_argument("--profile", action="store_true", help="print the time of each step")
+    run.add_argument("--backend", default="cpu", help="cpu (the default), reference, cuda or cuda:N")
+    run.add_argument("--threads", type=int, help="default: the cores that this process may use")
+    run.add_argument("--fast-math", action="store_true", help="allow Winograd convolution and TF32")
+    return parser
+
+
+def _message_of(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse stops collecting a command's positional arguments at its first flag.
+    if rest and (arguments.action is not _run or any(argument.startswith("-") for argument in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.inputs += rest
+    try:
+        arguments.action(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (OSError, ValueError, TypeError, IndexError, MemoryError, ImportError, RuntimeError) as error:
+        print(f"gradloom: {_printable(_message_of(error))}", file=sys.stderr)
+        return 1
+    return 0
