@@ -10,13 +10,12 @@ import tracemalloc
 import zipfile
 from contextlib import contextmanager
 
+import gradloom as gl
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-
-import gradloom as gl
 
 FILES = ["model.gguf", "model.safetensors", "model.npz"]
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool".split()  # noqa: SIM905
@@ -92,7 +91,15 @@ def test_names_stay_text(path, tmp_path):
 
 def test_metadata_comes_back_with_its_types(path):
     metadata = {"general.architecture": "net", "text": "é\n", "digits": "12", "blank": "", "yes": True, "lr": 0.1}
-    metadata |= {"n": 3, "below": -3, "huge": 2**63, "list": [1, -2], "words": ["a", ""], "none": [], "rows": [[1], [2]]}
+    metadata |= {
+        "n": 3,
+        "below": -3,
+        "huge": 2**63,
+        "list": [1, -2],
+        "words": ["a", ""],
+        "none": [],
+        "rows": [[1], [2]],
+    }
     gl.save(path, {}, metadata)
     loaded = gl.load(path)
     assert loaded.metadata == metadata and len(loaded) == 0
@@ -107,7 +114,9 @@ def test_the_mapping_is_read_only(path):
         loaded["a"] = 1
 
 
-@pytest.mark.parametrize(("type", "dtype"), [("F16", torch.float16), ("bf16", torch.bfloat16), ("float32", torch.float)])
+@pytest.mark.parametrize(
+    ("type", "dtype"), [("F16", torch.float16), ("bf16", torch.bfloat16), ("float32", torch.float)]
+)
 def test_type_converts_only_floats(path, type, dtype):
     values = np.random.default_rng(0).normal(size=(3, 5)).astype("float32")
     gl.save(path, {"w": values, "n": np.int64([2**40 + 1])}, type=type)

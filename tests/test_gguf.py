@@ -5,12 +5,11 @@ import subprocess
 import sys
 
 import gguf
+import gradloom as gl
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from test_files import refusal
-
-import gradloom as gl
 
 
 @pytest.fixture
@@ -77,12 +76,13 @@ def test_a_type_that_gguf_cannot_dequantize_spoils_only_its_tensor(path):
     assert "Q8_K" in refusal(path)
 
 
-@pytest.mark.parametrize(("kind", "steps"), [(Type.Q8_0, 127 * 1.8), (Type.Q4_0, 7.9)])
-def test_matrices_of_whole_blocks_are_quantized(path, kind, steps):
+# Q8_0 rounds to the nearest of 127 steps. Q4_0 has 8 steps on one side and 7 on the other, so it can miss by one.
+@pytest.mark.parametrize(("kind", "rounding"), [(Type.Q8_0, 0.5 / 127), (Type.Q4_0, 1 / 8)])
+def test_matrices_of_whole_blocks_are_quantized(path, kind, rounding):
     matrix = np.random.default_rng(0).uniform(-1, 1, (301, 1024)).astype("float32")
     gl.save(path, {"matrix": matrix, "bias": matrix[0], "ragged": matrix[:2, :33]}, type=kind.name)
     assert [tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors] == [kind, Type.F32, Type.F32]
-    assert 0 < np.abs(gl.load(path)["matrix"] - matrix).max() <= 1 / steps
+    assert 0 < np.abs(gl.load(path)["matrix"] - matrix).max() <= rounding + 2**-11  # The scale is a float16.
     with pytest.raises(ValueError, match="NaN"):
         gl.save(path, {"matrix": matrix * np.nan}, type=kind.name)
     with pytest.raises(ValueError, match="only GGUF"):

@@ -6,12 +6,11 @@ import subprocess
 import sys
 import weakref
 
+import gradloom as gl
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-
-import gradloom as gl
 
 DTYPES = ["float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"]
 BASE = np.arange(12, dtype="float32").reshape(3, 4)

@@ -1,6 +1,7 @@
 """The check that each layer uses only those above it."""
 
 import pytest
+
 from tools.check_layers import faults
 
 

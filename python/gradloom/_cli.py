@@ -10,15 +10,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _backends, _core, _files
-from ._arrays import Array
+from ._arrays import Array, natural_dtype
 from ._context import Context
 from ._files._npy import read_array, write_array
 from ._files._types import FLOATS, QUANTIZED
+from ._graph import Graph
+
+if TYPE_CHECKING:
+    from .onnx import Model
 
 
 def _printable(text: str) -> str:
@@ -68,7 +72,9 @@ def _inspect_onnx(path: str) -> None:
 
     def described(value: Any) -> tuple[str, str, str]:
         kind = value.type.tensor_type
-        sizes = [str(axis.dim_value) if axis.HasField("dim_value") else axis.dim_param or "?" for axis in kind.shape.dim]
+        sizes = [
+            str(axis.dim_value) if axis.HasField("dim_value") else axis.dim_param or "?" for axis in kind.shape.dim
+        ]
         shape = f"({', '.join(sizes)})" if kind.HasField("shape") else "?"
         return value.name, dtype_of(kind.elem_type).name if kind.elem_type else "?", shape
 
@@ -123,16 +129,30 @@ def _read_inputs(given: list[str], names: list[str]) -> dict[str, Array]:
     return {name: read_array(Path(paths[name])) for name in names}
 
 
+def _graph_of(ctx: Context, model: Model, arrays: dict[str, Array]) -> Graph:
+    """The arrays go in as inputs where they can: work on constants is done once, and a profile would miss it."""
+    inputs = {}
+    for declared in model.inputs:
+        array = arrays[declared.name]
+        dtype = natural_dtype(array if declared.dtype is None else np.empty(0, declared.dtype))
+        inputs[declared.name] = ctx.input(array.shape, dtype, declared.name)
+        inputs[declared.name].set(array)
+    try:
+        outputs = model(**inputs)
+    except ValueError:
+        # An input may decide a shape or an axis, and then has to be known now. Any other fault is raised again.
+        outputs = model(**inputs | {name: array for name, array in arrays.items() if array.ndim <= 1})
+    return ctx.graph(*outputs) if isinstance(outputs, tuple) else ctx.graph(outputs)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     from . import onnx
 
     ctx = Context(arguments.backend, arguments.threads, fast_math=arguments.fast_math)
     model = onnx.load(ctx, arguments.model)
-    with _files.naming(arguments.model):
-        arrays = _read_inputs(arguments.inputs, [value.name for value in model.inputs])
-    graph = ctx.graph(*_outputs_of(model, ctx, arrays))
-    results = graph.run()
-    outputs = dict(zip([value.name for value in model.outputs], results if isinstance(results, tuple) else [results], strict=True))
+    graph = _graph_of(ctx, model, _read_inputs(arguments.inputs, [value.name for value in model.inputs]))
+    results = graph.run() if len(model.outputs) > 1 else [graph.run()]
+    outputs = {value.name: result for value, result in zip(model.outputs, results, strict=True)}
     for name, array in outputs.items():
         print(f"{_printable(name)}: {array.dtype} {array.shape}")
         if not arguments.output:
