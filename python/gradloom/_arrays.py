@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
@@ -32,7 +33,14 @@ def dtype_name(dtype: DTypeLike) -> str:
 
 
 def natural_dtype(array: Array) -> str:
-    return _core.check_dtype(_WIDENED.get(array.dtype.name, array.dtype.name))
+    if array.dtype.kind in "OSUcmM":
+        raise TypeError(f"a tensor holds real numbers or booleans, not data of dtype {array.dtype}")
+    return _stored_as(array.dtype)
+
+
+@functools.cache  # A dtype's name is slow to get.
+def _stored_as(dtype: np.dtype[Any]) -> str:
+    return _core.check_dtype(_WIDENED.get(dtype.name, dtype.name))
 
 
 def ints(values: IntOrInts) -> list[int]:
@@ -42,7 +50,7 @@ def ints(values: IntOrInts) -> list[int]:
     else:
         result = [operator.index(values)]  # type: ignore[arg-type]
     if any(value.bit_length() > 63 for value in result):
-        raise ValueError(f"{values} does not fit 64-bit integers")
+        raise ValueError(f"{values} does not fit 64 bits")
     return result
 
 
@@ -57,7 +65,7 @@ def converted(data: object, handle: _core.Tensor) -> Array:
             raise TypeError(f"{handle} cannot hold data of dtype {array.dtype}; convert it with astype")
         if not np.array_equal(array.astype(dtype), array):
             raise ValueError(f"{handle} cannot hold values from {array.min()} to {array.max()}")
-    return np.require(array, dtype, "CAE")
+    return np.require(array, dtype, ["C", "A", "E"])
 
 
 def exact(data: object, handle: _core.Tensor) -> Array:

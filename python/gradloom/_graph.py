@@ -6,14 +6,28 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
-from ._arrays import exact
-from ._tensor import Tensor, handle_of, operands
+from ._arrays import converted, exact
+from ._blame import blames_arguments
+from ._tensor import Tensor, TensorLike, handle_of
 
 if TYPE_CHECKING:
     from ._context import Context
     from .optim import Optimizer
 
 Feeds = Mapping[Any, Any]
+
+
+def _as_dict(feeds: Feeds | None) -> dict[Any, Any]:
+    if not isinstance(feeds, Mapping | None):
+        raise TypeError(f"feeds must map tensors or their names to arrays, and cannot be a {type(feeds).__name__}")
+    return dict(feeds or ())
+
+
+def _value_for(target: Tensor, value: TensorLike) -> _core.Tensor:
+    if isinstance(value, Tensor):
+        return value._handle
+    constant = target.context.constant(converted(value, target._handle))
+    return _core.broadcast_to(constant._handle, target.shape)
 
 
 class StepTime(NamedTuple):
@@ -67,12 +81,12 @@ class Graph:
 
     def run(self, feeds: Feeds | None = None) -> Any:
         """Writes the feeds, keyed by tensor or name, and runs. Returns a new array, or a tuple for several outputs."""
-        return self._handle.run(feeds if type(feeds) is dict else dict(feeds or ()), exact, True)
+        return self._handle.run(feeds if type(feeds) is dict else _as_dict(feeds), exact, True)
 
     def compute(self, feeds: Feeds | None = None) -> None:
         """Runs on the values that the leaves hold, after any feeds, and copies nothing back."""
-        if feeds:
-            self._handle.run(dict(feeds), exact, False)
+        if feeds is not None:
+            self._handle.run(_as_dict(feeds), exact, False)
         else:
             self._handle.compute()
 
@@ -82,19 +96,21 @@ class Graph:
 
     __copy__ = copy
 
+    @blames_arguments
     def extend(self, *outputs: Tensor) -> Graph:
         """A copy with more outputs."""
         return Graph(self.context, self._handle.extended([handle_of(output) for output in outputs]))
 
-    def assign(self, values: Mapping[Tensor, Tensor | float]) -> Graph:
+    def assign(self, values: Mapping[Tensor, TensorLike]) -> Graph:
         """A copy that also overwrites each leaf with its value. All values are computed before any leaf changes."""
-        pairs = [operands(target, value)[1] for target, value in values.items()]
-        return Graph(self.context, self._handle.assigning([(target, value) for target, value in pairs]))
+        pairs = [(handle_of(target), _value_for(target, value)) for target, value in _as_dict(values).items()]
+        return Graph(self.context, self._handle.assigning(pairs))
 
     def freeze(self) -> Graph:
         """A copy for inference that keeps the values which its parameters and state have now."""
         return Graph(self.context, self._handle.freezing())
 
+    @blames_arguments
     def backward(self, loss: Tensor, accumulate: bool = False) -> Graph:
         """A copy that also overwrites, or adds to, `p.grad` for each trainable parameter that `loss` depends on."""
         return Graph(self.context, self._handle.backward(handle_of(loss), bool(accumulate)))
@@ -113,11 +129,13 @@ class Graph:
         """Clears the moments and step counts of this graph's parameters."""
         self._handle.reset_optimizer()
 
+    @blames_arguments
     def profile(self, feeds: Feeds | None = None, repeats: int = 5) -> Profile:
         """The median time of each step. Parameters and state are left as they were."""
         self._feed(feeds)
         return Profile(StepTime(name, tuple(shape), seconds) for name, shape, seconds in self._handle.profile(repeats))
 
+    @blames_arguments
     def find_nan(self, feeds: Feeds | None = None) -> Tensor | None:
         """The first tensor that a run would find a NaN in. Parameters and state are left as they were."""
         self._feed(feeds)
@@ -135,10 +153,12 @@ class Graph:
         return f"Graph({', '.join(map(str, self._handle.outputs))})"
 
     def _feed(self, feeds: Feeds | None) -> None:
-        for key, data in (feeds or {}).items():
-            (self.context._wrap(self._handle.leaf_named(key)) if isinstance(key, str) else key).set(data)
+        for key, data in _as_dict(feeds).items():
+            leaf = self._handle.leaf_named(key) if isinstance(key, str) else handle_of(key)
+            (self.context._wrap(leaf) if isinstance(key, str) else key).set(data)
 
 
+@blames_arguments
 def grad(scalar: Tensor, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """The gradient of `scalar` with respect to each float tensor. These can be differentiated again."""
     wanted = [tensors] if isinstance(tensors, Tensor) else tensors

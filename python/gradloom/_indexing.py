@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from types import EllipsisType
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -20,11 +21,13 @@ def _parts(x: Tensor, key: object) -> tuple[list[Any], bool]:
             raise TypeError("a boolean tensor cannot index, as the shape would depend on its values; use gl.where")
         if isinstance(part, list | tuple | np.ndarray):
             array = np.asarray(part)
+            if array.size and (array.dtype.kind not in "biu" or (array.dtype == bool and not array.ndim)):
+                raise TypeError(f"cannot index {x._handle} with an array of {array.dtype} and shape {array.shape}")
             parts += [_Mask(array, axis) for axis in range(array.ndim)] if array.dtype == bool else [array]
-        elif isinstance(part, bool | float | str):
-            raise TypeError(f"cannot index {x._handle} with {part!r}")
-        else:
+        elif isinstance(part, Tensor | slice | SupportsIndex | EllipsisType | None) and not isinstance(part, bool):
             parts.append(part)
+        else:
+            raise TypeError(f"cannot index {x._handle} with {part!r}")
     used = sum(part is not None and part is not ... for part in parts)
     dots = [place for place, part in enumerate(parts) if part is ...]
     if used > x.ndim or len(dots) > 1:
@@ -56,8 +59,6 @@ def _known_indices(x: Tensor, part: Any, size: int) -> np.ndarray[Any, Any]:
         if isinstance(part, np.ndarray)
         else np.asarray(operator.index(part))
     )
-    if indices.size and indices.dtype.kind == "f":
-        raise TypeError(f"indices must be integers, not {indices.dtype}")
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise IndexError(f"index {outside[0]} is out of range for an axis of size {size} of {x._handle}")
     return np.asarray(indices.astype(np.int64) % max(size, 1))
@@ -68,7 +69,11 @@ def _gather(x: Tensor, picks: dict[int, Tensor], together: bool) -> Tensor:
     context, axes = x.context, list(picks)
     flat = picks[axes[0]]
     if len(axes) > 1:
-        flat = context.zeros((), "int64")
+        shapes = [indices.shape for indices in picks.values()]
+        try:
+            flat = context.zeros(np.broadcast_shapes(*shapes), "int64")
+        except ValueError:
+            raise IndexError(f"indices of shapes {shapes} into {x._handle} do not broadcast") from None
         for axis, indices in picks.items():  # Taking from a range checks an index and makes it positive.
             flat = flat * x.shape[axis] + call(_core.take, context.arange(x.shape[axis]), indices._handle, 0)
     others = [axis for axis in range(x.ndim) if axis not in picks]

@@ -11,12 +11,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from . import _core
 from ._arrays import Array, IntOrInts, converted, dtype_name, exact, ints
+from ._blame import blames_arguments
 
 if TYPE_CHECKING:
     from ._context import Context
 
 TensorLike = Union["Tensor", ArrayLike]
 Axes = IntOrInts | None
+
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "pow")
 
 
 def handle_of(tensor: Tensor) -> _core.Tensor:
@@ -32,9 +35,9 @@ def _beside(like: Tensor, value: TensorLike) -> _core.Tensor:
         raise TypeError("expected a Tensor, an array or a number, not None")
     if isinstance(value, bool | np.bool_):
         return like.context.full((), bool(value))._handle
-    if isinstance(value, int | np.integer):
+    if isinstance(value, int | np.integer) and like.dtype.kind in "biu":
         return _core.integer_like(like._handle, ints(value)[0])
-    if isinstance(value, float | np.floating):
+    if isinstance(value, int | float | np.integer | np.floating):
         return _core.real_like(like._handle, float(value))
     return like.context.constant(value)._handle
 
@@ -64,6 +67,10 @@ def call(function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -
 
 def elementwise(name: str, *values: TensorLike) -> Tensor:
     context, handles = operands(*values)
+    if name in _ARITHMETIC and handles[0].dtype.itemsize == 2 and any(isinstance(x, int | float) for x in values):
+        # As in PyTorch, the number is not rounded to 16 bits, where 1e5 would be infinite and 1e-8 zero.
+        wide = [value.astype("float32") if isinstance(value, Tensor) else value for value in values]
+        return elementwise(name, *wide).astype(handles[0].dtype)
     return context._wrap(_core.elementwise(name, handles))
 
 
@@ -112,7 +119,9 @@ class Tensor:
 
     @name.setter
     def name(self, name: str | None) -> None:
-        self._handle.name = name or ""
+        if not isinstance(name, str | None):
+            raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
+        self._handle.name = (name or "").encode()  # type: ignore[assignment]
 
     @property
     def requires_grad(self) -> bool:
@@ -132,10 +141,12 @@ class Tensor:
         """A copy of the value, computed now if this is not a leaf."""
         return self._handle.read()
 
+    @blames_arguments
     def get(self, offset: int, count: int) -> Array:
         """`count` elements of a leaf from `offset` on, in row-major order."""
         return self._handle.read_part(*ints((offset, count)))
 
+    @blames_arguments
     def set(self, data: TensorLike, offset: int | None = None) -> None:
         """Overwrites a leaf with an array or with a tensor of any context.
 
@@ -156,9 +167,11 @@ class Tensor:
     def astype(self, dtype: DTypeLike) -> Tensor:
         return call(_core.astype, self, dtype_name(dtype))
 
+    @blames_arguments
     def reshape(self, *shape: IntOrInts) -> Tensor:
         return call(_core.reshape, self, [size for part in shape for size in ints(part)])
 
+    @blames_arguments
     def transpose(self, *axes: IntOrInts) -> Tensor:
         """As NumPy's: the axes in their new order, or reversed if none are given."""
         order = [axis for part in axes for axis in ints(part)] if axes else list(range(self.ndim))[::-1]
@@ -172,15 +185,19 @@ class Tensor:
     def mT(self) -> Tensor:
         return call(_core.swapaxes, self, -2, -1)
 
+    @blames_arguments
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return call(_core.sum, self, axes_list(axis), keepdims)
 
+    @blames_arguments
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return call(_core.mean, self, axes_list(axis), keepdims)
 
+    @blames_arguments
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return call(_core.max, self, axes_list(axis), keepdims)
 
+    @blames_arguments
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return call(_core.min, self, axes_list(axis), keepdims)
 
@@ -221,6 +238,9 @@ class Tensor:
         from ._indexing import index
 
         return index(self, key)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        raise TypeError("a tensor cannot be changed in part: use gl.where or gl.scatter_add, or set() on a leaf")
 
     def __len__(self) -> int:
         if not self.shape:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from ._blame import blames_arguments
 from ._tensor import Tensor, handle_of
 
 __all__ = ["normal", "uniform"]
 
 
+@blames_arguments
 def uniform(tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     """Fills a float leaf from [low, high), and returns it."""
     _writable(tensor)._handle.fill_uniform(low, high)
     return tensor
 
 
+@blames_arguments
 def normal(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     """Fills a float leaf from a normal distribution, and returns it."""
     _writable(tensor)._handle.fill_normal(mean, std)

@@ -120,7 +120,7 @@ def named(module, name):
 
 
 def by_numpy(function):
-    """A NumPy function that only rearranges elements, on PyTorch tensors: applied to their positions, it is a gather."""
+    """Lets PyTorch follow a NumPy function that only moves elements, by applying it to their positions."""
 
     def theirs(x, *more, **arguments):
         positions = function(np.arange(x.numel()).reshape(x.shape), *more, **arguments)

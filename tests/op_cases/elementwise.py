@@ -127,6 +127,8 @@ def _expressions():
     for op, function in with_numbers.items():
         yield row(op, [positive(3, 37)], function, ours=function, label="numbers", second_derivatives=True)
         yield row(op, [whole(1, 9, 37, dtype="int32")], function, ours=function, label="numbers")
+    for op, function in {"divide": lambda x: x / 1e5, "multiply": lambda x: x * 1e-8}.items():
+        yield row(op, [uniform(1e4, 6e4, 37, dtype="float16")], function, ours=function, floor=1e-4, gradients=False)
     for exponent in (0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.7):
         base = positive(3, 37) if exponent % 1 else uniform(-2, -0.5, 3, 37)
         power = partial(lambda x, exponent: x**exponent)

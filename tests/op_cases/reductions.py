@@ -99,7 +99,7 @@ def _along_one_axis():
     for place, (operand, axis) in enumerate(operands):
         order = {"axis": axis, "descending": place % 2 == 0}
         yield row("cumulative_sum", [operand], _cumulative_sum, {"axis": axis}, second_derivatives=True)
-        yield row("sort", [operand], lambda x, **order: _sort(x, **order).values, order)
+        yield row("sort", [operand], lambda x, **order: _sort(x, **order).values, order, second_derivatives=True)
         yield row("argsort", [operand], lambda x, **order: _sort(x, **order).indices, order)
         yield row("top_k", [operand], _top_k, {"k": 3, "axis": axis, "largest": place % 3 > 0})
     yield row("cumulative_sum", [normal(3, 5)], _cumulative_sum, {"axis": -1, "include_initial": True})

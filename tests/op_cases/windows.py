@@ -44,6 +44,7 @@ TRANSPOSED = [
     ((2, 8, 4, 3), 6, (2, 3), {"stride": (3, 2), "dilation": 2, "groups": 2}),
     ((2, 8, 4, 3), 8, (1, 1), {"stride": 2, "groups": 8, "output_padding": (0, 1)}),
     ((1, 3, 4, 4), 3, (3, 3), {"dilation": 3, "output_padding": 2}),
+    ((1, 3, 4, 4), 3, (3, 2), {"dilation": 4, "stride": 2, "padding": (1, 3), "output_padding": 3}),
     ((2, 3, 19), 20, (3,), {"stride": 2, "padding": 1, "output_padding": 1}),
     ((3, 7), 2, (2,), {}),
 ]

@@ -6,6 +6,7 @@
 
 #include "gradloom/autodiff/contributions.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
 #include "gradloom/ops/reductions.h"
@@ -15,6 +16,13 @@ namespace gradloom {
 namespace {
 
 using NodeSet = std::unordered_set<const Node*>;
+
+// Marks what grad() returned. Gradient rules compare and sort, so a second derivative that finds only such ops in its
+// way is zero, and not the caller's mistake.
+const OpDef kGradientResult{
+    .name = "gradient", .kind = OpKind::Identity, .infer = same_type, .gradient = [](const Tensor&, const Tensor& g) {
+      return Tensors{g};
+    }};
 
 void check_scalar(std::string_view op, const Tensor& loss) {
   if (!is_float(loss.dtype()))
@@ -76,14 +84,15 @@ Tensors grad(const Tensor& scalar, const Tensors& tensors) {
   }
   const Tensors order = topological_order({scalar});
   auto found = propagate(order, wanted);
+  const bool is_higher = std::ranges::any_of(order, [](const Tensor& node) { return node.made_by(kGradientResult); });
   Tensors gradients;
   for (const Tensor& tensor : tensors) {
     const Tensor& gradient = found[tensor.node()];
-    if (const Tensor discrete = gradient ? Tensor() : find_discrete_op(order, tensor)) {
+    if (const Tensor discrete = gradient || is_higher ? Tensor() : find_discrete_op(order, tensor)) {
       fail("grad: the result depends on ", tensor, " only through ", op_name(discrete), ", which gives ",
            discrete.dtype(), " and has no gradient");
     }
-    gradients.push_back(gradient ? gradient : full_like(tensor, 0));
+    gradients.push_back(apply_op(kGradientResult, {gradient ? gradient : full_like(tensor, 0)}));
   }
   return gradients;
 }

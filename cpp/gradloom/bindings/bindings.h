@@ -7,13 +7,32 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include "gradloom/core/tensor.h"
 
 namespace gradloom::bindings {
 
 namespace py = pybind11;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which would abort the
+// process in a destructor. Such a thread sleeps here until the process is gone.
+class ReleasedGil {
+ public:
+  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ReleasedGil(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+using WithoutGil = py::call_guard<ReleasedGil>;
 
 void bind_tensors(py::module_& module);
 void bind_graphs(py::module_& module);

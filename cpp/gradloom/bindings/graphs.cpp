@@ -52,7 +52,7 @@ py::object run(Runner& runner, const py::dict& feeds, const py::function& conver
     results[i] = std::move(array);
   }
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     const auto held = runner.graph().context->lock();
     for (const Feed& feed : fed) feed.leaf.storage().write(feed.data);
     runner.compute();
@@ -61,9 +61,30 @@ py::object run(Runner& runner, const py::dict& feeds, const py::function& conver
   return results.size() == 1 ? py::object(results[0]) : py::object(results);
 }
 
-// Optimizers are not thread-safe themselves, so graphs are built from them under the context's lock.
-RunnerPtr optimized(const Runner& backward, Optimizer& optimizer) {
-  const auto held = backward.graph().context->lock();
+// The core's optimizers are not thread-safe.
+struct SharedOptimizer : Optimizer {
+  using Optimizer::Optimizer;
+  std::mutex mutex;
+};
+
+template <class Result, class... Arguments>
+auto locked(Result (Optimizer::*method)(Arguments...)) {
+  return [method](SharedOptimizer& self, Arguments... arguments) {
+    const std::lock_guard held(self.mutex);
+    return (self.*method)(arguments...);
+  };
+}
+
+template <class Result, class... Arguments>
+auto locked(Result (Optimizer::*method)(Arguments...) const) {
+  return [method](SharedOptimizer& self, Arguments... arguments) {
+    const std::lock_guard held(self.mutex);
+    return (self.*method)(arguments...);
+  };
+}
+
+RunnerPtr optimized(const Runner& backward, SharedOptimizer& optimizer) {
+  const std::lock_guard held(optimizer.mutex);
   return Runner::create(optimize(backward.graph(), optimizer));
 }
 
@@ -79,17 +100,17 @@ void bind_optimizer(py::module_& module) {
       .def_readwrite("beta1", &Settings::beta1)
       .def_readwrite("beta2", &Settings::beta2)
       .def_readwrite("eps", &Settings::epsilon);
-  py::class_<Optimizer>(module, "Optimizer")
+  py::class_<SharedOptimizer>(module, "Optimizer")
       .def(py::init([](bool is_adamw, const Settings& settings) {
-        return Optimizer(is_adamw ? Optimizer::Rule::AdamW : Optimizer::Rule::SGD, settings);
+        return std::make_unique<SharedOptimizer>(is_adamw ? Optimizer::Rule::AdamW : Optimizer::Rule::SGD, settings);
       }))
-      .def("settings", [](const Optimizer& self) { return self.settings(); })
-      .def("set_settings", &Optimizer::set_settings, WithoutGil())
-      .def("set_weight_decay", &Optimizer::set_weight_decay, WithoutGil())
-      .def("state_of", &Optimizer::state_of)
-      .def("steps_of", &Optimizer::steps_of, WithoutGil())
-      .def("set_steps_of", &Optimizer::set_steps_of, WithoutGil())
-      .def("reset", &Optimizer::reset, WithoutGil());
+      .def("settings", [](const SharedOptimizer& self) { return self.settings(); })
+      .def("set_settings", locked(&Optimizer::set_settings), WithoutGil())
+      .def("set_weight_decay", locked(&Optimizer::set_weight_decay), WithoutGil())
+      .def("state_of", locked(&Optimizer::state_of), WithoutGil())
+      .def("steps_of", locked(&Optimizer::steps_of), WithoutGil())
+      .def("set_steps_of", locked(&Optimizer::set_steps_of), WithoutGil())
+      .def("reset", locked(&Optimizer::reset), WithoutGil());
 }
 
 }  // namespace
@@ -142,7 +163,8 @@ void bind_graphs(py::module_& module) {
       .def("first_nan", [](const Runner& self) { return first_nan(self.graph()); }, WithoutGil());
   module.def(
       "step_from_accumulators",
-      [](const Tensors& params, Optimizer& optimizer) {
+      [](const Tensors& params, SharedOptimizer& optimizer) {
+        const std::lock_guard held(optimizer.mutex);
         return Runner::create(step_from_accumulators(params, optimizer));
       },
       WithoutGil());

@@ -46,6 +46,20 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+// Left to Python's default, pickling with protocol 0 or 1 aborts inside pybind11.
+void refuse_pickling(const py::module_& module) {
+  for (const auto& [name, type] : py::dict(module.attr("__dict__"))) {
+    if (!py::isinstance<py::type>(type)) continue;
+    type.attr("__reduce__") = py::cpp_function(
+        [](py::handle) -> std::string {
+          fail<TypeError>(
+              "tensors, graphs and optimizers live in their context, so they cannot be pickled or deep-copied; use "
+              "arrays");
+        },
+        py::name("__reduce__"), py::is_method(type));
+  }
+}
+
 }  // namespace
 }  // namespace gradloom::bindings
 
@@ -57,4 +71,5 @@ PYBIND11_MODULE(_core, module) {
   bind_tensors(module);
   bind_graphs(module);
   bind_ops(module);
+  refuse_pickling(module);
 }

@@ -19,7 +19,7 @@ py::array read_all(const Tensor& tensor) {
   py::array array = new_array(tensor.type());
   void* data = array.mutable_data();
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     read_tensor(tensor, data);
   }
   return array;
@@ -29,7 +29,7 @@ py::array read_part(const Tensor& leaf, int64_t start, int64_t count) {
   py::array array = new_array({leaf.dtype(), {std::clamp<int64_t>(count, 0, leaf.count())}});
   void* data = array.mutable_data();
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     leaf.storage().read(data, start, count);
   }
   return array;
@@ -41,7 +41,7 @@ void write_part(const Tensor& leaf, const py::array& array, int64_t start) {
     fail<TypeError>("writing to ", leaf, " needs a contiguous array of its dtype");
   }
   const void* data = array.data();
-  const py::gil_scoped_release released;
+  const ReleasedGil released;
   leaf.storage().write(data, start, count);
 }
 
@@ -49,7 +49,7 @@ void write_part(const Tensor& leaf, const py::array& array, int64_t start) {
 py::tuple share(const Tensor& leaf) {
   std::shared_ptr<Buffer> buffer;
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     buffer = leaf.storage().share();
   }
   py::object owner = buffer_to_python(*buffer);
@@ -67,7 +67,7 @@ Tensor adopt(const ContextPtr& context, std::string_view role, DType dtype, cons
       address ? std::make_shared<HostBuffer>(reinterpret_cast<std::byte*>(*address),
                                              byte_size(dtype, element_count(shape)), hold(std::move(owner)))
               : buffer_from_python(std::move(owner));
-  const py::gil_scoped_release released;
+  const ReleasedGil released;
   return leaf_over(context, role_named(role), Storage::adopt(*context, dtype, {shape, strides}, buffer));
 }
 

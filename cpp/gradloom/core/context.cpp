@@ -1,5 +1,6 @@
 #include "gradloom/core/context.h"
 
+#include "gradloom/core/callback_scope.h"
 #include "gradloom/core/errors.h"
 #include "gradloom/core/leaves.h"
 #include "gradloom/core/random.h"
@@ -29,12 +30,14 @@ Backend& Context::backend() const {
 }
 
 std::unique_lock<std::recursive_mutex> Context::lock() const {
+  CallbackScope::check_outside(this);
   std::unique_lock held(memory_mutex_);
   check_open();
   return held;
 }
 
 void Context::close() {
+  CallbackScope::check_outside(this);
   const std::lock_guard held(memory_mutex_);
   if (closed_.exchange(true)) return;
   std::vector<std::shared_ptr<Resource>> alive;

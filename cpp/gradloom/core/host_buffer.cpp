@@ -3,8 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 
 #include "gradloom/core/errors.h"
 #include "gradloom/core/shape.h"
@@ -19,12 +21,21 @@ constexpr int64_t kMappedBytes = 128 << 10;
 
 [[noreturn]] void out_of_memory(int64_t bytes) { fail<MemoryError>("cannot allocate ", bytes, " bytes of memory"); }
 
+// The machine's memory, or the container's limit if that is less.
+int64_t host_capacity() {
+  int64_t capacity = static_cast<int64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit && limit > 0) capacity = std::min(capacity, limit);
+  }
+  return capacity;
+}
+
 }  // namespace
 
 void check_host_can_hold(int64_t bytes) {
   // The kernel would grant more than there is, and kill the process when it is touched.
-  static const int64_t physical = static_cast<int64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  if (bytes > physical) fail<MemoryError>("cannot allocate ", bytes, " bytes: this machine has ", physical);
+  static const int64_t capacity = host_capacity();
+  if (bytes > capacity) fail<MemoryError>("cannot allocate ", bytes, " bytes: this machine has ", capacity);
 }
 
 HostBuffer::HostBuffer(int64_t bytes) : bytes_(bytes) {

@@ -1,5 +1,8 @@
 #include "gradloom/ops/convolution.h"
 
+#include <algorithm>
+
+#include "gradloom/ops/assembly.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/views.h"
@@ -95,21 +98,29 @@ Tensor conv_transpose(int64_t dims, const Tensor& x, const Tensor& weight, const
     fail(op, ": ", x, " has ", images.size(1), " channels but the weight ", weight, " takes ", filter.size(0));
   }
   if (options.same_padding) fail(op, ": padding must be given in numbers");
-  const Window window = Window::checked(op, dims, images, kernel_of(weight), options);
+  Window window = Window::checked(op, dims, images, kernel_of(weight), options);
   const Window::Pair extra = spatial_pair(op, "output padding", dims, output_padding, 0, 0);
   Shape shape{images.size(0), filter.size(1) * groups};
+  Ints unreached(4);
   for (int axis = 0; axis < 2; ++axis) {
-    if (extra[axis] >= window.stride[axis])
-      fail(op, ": output padding ", show(output_padding), " must be less than the stride");
+    if (extra[axis] >= std::max(window.stride[axis], window.dilation[axis]))
+      fail(op, ": output padding ", show(output_padding), " must be less than the stride or the dilation");
     check_shape(op, {images.size(2 + axis), window.stride[axis]});
     shape.push_back((images.size(2 + axis) - 1) * window.stride[axis] + window.span(axis) - window.before[axis] -
                     window.after[axis] + extra[axis]);
     if (shape.back() < 1 || images.size(2 + axis) < 1)
       fail(op, ": ", x, " with the weight ", weight, " and this padding leaves no output");
+    // The kernel needs a shape that convolves back to the input's. Any more undoes padding, and then is zeros.
+    const int64_t excess = std::max<int64_t>(extra[axis] - (window.stride[axis] - 1), 0);
+    unreached[2 + axis] = std::clamp<int64_t>(excess - window.after[axis], 0, shape.back() - 1);
+    window.after[axis] -= excess - unreached[2 + axis];
+    shape.back() -= unreached[2 + axis];
+    if (window.after[axis] < 0) fail(op, ": the padding crops all that ", x, " gives with the weight ", weight);
   }
   window.check_fits(op, x, shape);
   const Attrs attrs = window.attrs().with("groups", {groups}).with("shape", shape);
-  return finish(op, apply_op(kConvInputGrad, {images, filter}, attrs), x, weight, bias, dims);
+  const Tensor spread = apply_op(kConvInputGrad, {images, filter}, attrs);
+  return finish(op, pad(spread, Ints(4), unreached, "constant", {}), x, weight, bias, dims);
 }
 
 }  // namespace gradloom

@@ -1,5 +1,6 @@
 #include "gradloom/ops/markers.h"
 
+#include "gradloom/core/callback_scope.h"
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
@@ -73,9 +74,14 @@ Tensor updating_state(const Tensor& value, const Tensor& state, double keep, con
 }
 
 Tensor host_call(const Tensors& inputs, const TensorType& type, HostFunction function) {
+  if (inputs.empty()) fail("host_call: needs at least one tensor");
+  auto guarded = [context = inputs[0].context().get(), function = std::move(function)](const auto& data, void* output) {
+    const CallbackScope scope(context);
+    function(data, output);
+  };
   return apply_op(kHostCall, inputs,
                   {.lists = {{"dtype", {static_cast<int64_t>(type.dtype)}}, {"shape", type.shape}},
-                   .payload = std::make_shared<HostFunction>(std::move(function))});
+                   .payload = std::make_shared<HostFunction>(std::move(guarded))});
 }
 
 const HostFunction& host_function(const Attrs& attrs) { return *static_cast<const HostFunction*>(attrs.payload.get()); }

@@ -192,9 +192,9 @@ Tensor tile(const Tensor& x, Ints repetitions) {
     }
     apart.push_back(shape[axis]);
     repeated.push_back(shape[axis]);
+    check_shape("tile", repeated);
     shape[axis] *= repetitions[axis];
   }
-  check_shape("tile", repeated);
   return reshape(broadcast_to(reshape(x, apart), repeated), shape);
 }
 

@@ -4,58 +4,70 @@ from __future__ import annotations
 
 from .. import _core
 from .._arrays import IntOrInts, ints
+from .._blame import blames_arguments
 from .._tensor import Tensor, TensorLike, call, operands, optional, with_indices
 
 TensorOrNone = TensorLike | None
 
 
+@blames_arguments
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     context, handles = operands(x1, x2)
     return context._wrap(_core.matmul(*handles))
 
 
+@blames_arguments
 def linear(input: TensorLike, weight: TensorLike, bias: TensorOrNone = None) -> Tensor:
     context, (rows, matrix) = operands(input, weight)
     x = context._wrap(rows)
     return call(_core.linear, x, matrix, optional(x, bias))
 
 
+@blames_arguments
 def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return call(_core.leaky_relu, input, negative_slope)
 
 
+@blames_arguments
 def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
     return call(_core.elu, input, alpha)
 
 
+@blames_arguments
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return call(_core.gelu, input, approximate == "tanh")
 
 
+@blames_arguments
 def silu(input: Tensor) -> Tensor:
     return call(_core.silu, input)
 
 
+@blames_arguments
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return call(_core.softplus, input, beta, threshold)
 
 
+@blames_arguments
 def softmax(input: Tensor, axis: int = -1) -> Tensor:
     return call(_core.softmax, input, axis)
 
 
+@blames_arguments
 def log_softmax(input: Tensor, axis: int = -1) -> Tensor:
     return call(_core.log_softmax, input, axis)
 
 
+@blames_arguments
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """Draws a new mask on every run of a graph."""
     dropped = call(_core.dropout, input, p)
     return dropped if training else input
 
 
+@blames_arguments
 def scaled_dot_product_attention(
     query: Tensor,
     key: TensorLike,
@@ -78,6 +90,7 @@ def scaled_dot_product_attention(
     )
 
 
+@blames_arguments
 def batch_norm(
     input: Tensor,
     running_mean: TensorOrNone,
@@ -95,6 +108,7 @@ def batch_norm(
     return call(_core.batch_norm, input, *vectors, training, momentum, eps, optional(input, num_batches_tracked))
 
 
+@blames_arguments
 def layer_norm(
     input: Tensor,
     normalized_shape: IntOrInts,
@@ -105,22 +119,26 @@ def layer_norm(
     return call(_core.layer_norm, input, ints(normalized_shape), optional(input, weight), optional(input, bias), eps)
 
 
+@blames_arguments
 def rms_norm(
     input: Tensor, normalized_shape: IntOrInts, weight: TensorOrNone = None, eps: float | None = None
 ) -> Tensor:
     return call(_core.rms_norm, input, ints(normalized_shape), optional(input, weight), eps)
 
 
+@blames_arguments
 def group_norm(
     input: Tensor, num_groups: int, weight: TensorOrNone = None, bias: TensorOrNone = None, eps: float = 1e-5
 ) -> Tensor:
     return call(_core.group_norm, input, num_groups, optional(input, weight), optional(input, bias), eps)
 
 
+@blames_arguments
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     return call(_core.local_response_norm, input, size, alpha, beta, k)
 
 
+@blames_arguments
 def cross_entropy(
     input: Tensor,
     target: TensorLike,
@@ -135,6 +153,7 @@ def cross_entropy(
     return call(_core.cross_entropy, input, labels, optional(input, weight), ignore_index, reduction, label_smoothing)
 
 
+@blames_arguments
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: TensorLike,
@@ -154,9 +173,11 @@ def binary_cross_entropy_with_logits(
     )
 
 
+@blames_arguments
 def mse_loss(input: Tensor, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     return call(_core.mse_loss, input, operands(input, target)[1][1], reduction)
 
 
+@blames_arguments
 def l1_loss(input: Tensor, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     return call(_core.l1_loss, input, operands(input, target)[1][1], reduction)

@@ -3,58 +3,72 @@
 from __future__ import annotations
 
 from .. import _core
+from .._blame import blames_arguments
 from .._tensor import Axes, Tensor, axes_list, call, elementwise, handle_of
 
 
+@blames_arguments
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.sum, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.prod, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.mean, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.max, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.min, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.any, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.all, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.logsumexp, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def argmax(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.argmax, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def argmin(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return call(_core.argmin, x, axes_list(axis), keepdims)
 
 
+@blames_arguments
 def var(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
     """Divides by the count minus `correction`."""
     return call(_core.var, x, axes_list(axis), keepdims, correction)
 
 
+@blames_arguments
 def std(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
     return elementwise("sqrt", var(x, axis, keepdims, correction))
 
 
+@blames_arguments
 def cumulative_sum(x: Tensor, axis: int | None = None, include_initial: bool = False) -> Tensor:
     if axis is None and len(handle_of(x).shape) > 1:
         raise ValueError(f"cumulative_sum: {x._handle} has several axes, so it needs `axis`")
@@ -66,15 +80,18 @@ def cumulative_sum(x: Tensor, axis: int | None = None, include_initial: bool = F
     return call(_core.pad, sums, before, [0] * x.ndim, "constant", 0)
 
 
+@blames_arguments
 def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
     """Stable. NaN is the largest value."""
     return call(_core.argsort, x, axis, descending, None)
 
 
+@blames_arguments
 def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
     return call(_core.take_along_axis, x, argsort(x, axis, descending)._handle, axis)
 
 
+@blames_arguments
 def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The values and indices of the `k` largest or smallest elements, in order."""
     indices = call(_core.argsort, x, axis, largest, k)

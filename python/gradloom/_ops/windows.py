@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .. import _core
 from .._arrays import IntOrInts, ints
+from .._blame import blames_arguments
 from .._tensor import Tensor, TensorLike, call, operands, optional
 
 # A width, one per axis, a (before, after) pair per axis, "same" or "valid".
@@ -19,7 +21,8 @@ def _window(stride: IntOrInts, padding: Padding, dilation: IntOrInts) -> _core.W
         if padding not in ("same", "valid"):
             raise ValueError(f"padding must be numbers, 'same' or 'valid', not {padding!r}")
         return _core.WindowOptions(ints(stride), [0], ints(dilation), padding == "same")
-    sides = [ints(part) for part in padding] if isinstance(padding, Sequence) else [[width] for width in ints(padding)]
+    parts: Sequence[Any] = padding if isinstance(padding, Sequence) else ints(padding)
+    sides = [ints(part) for part in parts]
     if len(sides) > 2 or any(len(side) not in (1, 2) for side in sides):
         raise ValueError(f"padding {padding} must give each spatial axis a width or a (before, after) pair")
     widths = [side[0] for side in sides]
@@ -36,6 +39,7 @@ def _with_filter(
     return tensor, filters, optional(tensor, bias)
 
 
+@blames_arguments
 def conv1d(
     input: TensorLike,
     weight: TensorLike,
@@ -49,6 +53,7 @@ def conv1d(
     return x.context._wrap(_core.conv(1, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
 
 
+@blames_arguments
 def conv_transpose1d(
     input: TensorLike,
     weight: TensorLike,
@@ -64,6 +69,7 @@ def conv_transpose1d(
     return x.context._wrap(_core.conv_transpose(1, x._handle, filters, offsets, window, groups, ints(output_padding)))
 
 
+@blames_arguments
 def max_pool1d(
     input: Tensor,
     kernel_size: IntOrInts,
@@ -76,6 +82,7 @@ def max_pool1d(
     return call(lambda x: _core.max_pool(1, x, ints(kernel_size), window, ceil_mode), input)
 
 
+@blames_arguments
 def avg_pool1d(
     input: Tensor,
     kernel_size: IntOrInts,
@@ -90,10 +97,12 @@ def avg_pool1d(
     return call(lambda x: _core.avg_pool(1, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
 
 
+@blames_arguments
 def adaptive_avg_pool1d(input: Tensor, output_size: IntOrInts) -> Tensor:
     return call(lambda x: _core.adaptive_avg_pool(1, x, ints(output_size)), input)
 
 
+@blames_arguments
 def conv2d(
     input: TensorLike,
     weight: TensorLike,
@@ -107,6 +116,7 @@ def conv2d(
     return x.context._wrap(_core.conv(2, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
 
 
+@blames_arguments
 def conv_transpose2d(
     input: TensorLike,
     weight: TensorLike,
@@ -122,6 +132,7 @@ def conv_transpose2d(
     return x.context._wrap(_core.conv_transpose(2, x._handle, filters, offsets, window, groups, ints(output_padding)))
 
 
+@blames_arguments
 def max_pool2d(
     input: Tensor,
     kernel_size: IntOrInts,
@@ -134,6 +145,7 @@ def max_pool2d(
     return call(lambda x: _core.max_pool(2, x, ints(kernel_size), window, ceil_mode), input)
 
 
+@blames_arguments
 def avg_pool2d(
     input: Tensor,
     kernel_size: IntOrInts,
@@ -148,10 +160,12 @@ def avg_pool2d(
     return call(lambda x: _core.avg_pool(2, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
 
 
+@blames_arguments
 def adaptive_avg_pool2d(input: Tensor, output_size: IntOrInts) -> Tensor:
     return call(lambda x: _core.adaptive_avg_pool(2, x, ints(output_size)), input)
 
 
+@blames_arguments
 def interpolate(
     input: Tensor,
     size: IntOrInts | None = None,

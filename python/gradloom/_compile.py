@@ -1,0 +1,196 @@
+"""Functions of tensors as functions of arrays, with one cached graph per set of shapes."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+import numpy as np
+
+from ._arrays import Array, natural_dtype
+from ._context import Context, open_contexts
+from ._graph import Graph
+from ._tensor import Tensor
+
+if TYPE_CHECKING:
+    from .optim import Optimizer
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Tuples, lists and dicts like `tree`, with `function` of all that they hold."""
+    if isinstance(tree, dict):
+        return {key: _mapped(function, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [_mapped(function, item) for item in tree]
+        return getattr(tree, "_make", type(tree))(items)
+    return function(tree)
+
+
+def _signature(value: Any, arrays: list[Array | Tensor]) -> tuple[Hashable, Any]:
+    """What the graph depends on, and the value with `_Place`s in place of the data, which is added to `arrays`."""
+    if isinstance(value, dict):
+        signature, items = _signature(tuple(value.values()), arrays)
+        return (tuple(value), signature), dict(zip(value, items, strict=True))
+    if isinstance(value, tuple) or (isinstance(value, list) and not _is_numbers(value)):
+        pairs = [_signature(item, arrays) for item in value]
+        rebuilt = getattr(value, "_make", type(value))([item for _, item in pairs])
+        return (type(value), *(signature for signature, _ in pairs)), rebuilt
+    if isinstance(value, Tensor):
+        arrays.append(value)
+        return None, value
+    if isinstance(value, float | list) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        arrays.append(array)
+        return (array.shape, natural_dtype(array)), _Place(len(arrays) - 1)
+    if not isinstance(value, Hashable):
+        raise TypeError(
+            f"compile: an argument must be an array or be hashable, and a {type(value).__name__} is neither"
+        )
+    return (type(value), value), value
+
+
+def _is_numbers(items: list[Any]) -> bool:
+    return all(_is_numbers(item) if isinstance(item, list) else isinstance(item, int | float) for item in items)
+
+
+class _Place:
+    """Stands for an input or an output of a graph."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _filled(tree: Any, values: Any) -> Any:
+    return _mapped(lambda item: values[item.index] if isinstance(item, _Place) else item, tree)
+
+
+class _Entry(NamedTuple):
+    graph: Graph
+    inputs: list[Tensor]
+    output_count: int
+    result: Any
+
+
+class Compiled:
+    """What `gl.compile` returns."""
+
+    def __init__(
+        self, function: Callable[..., Any], ctx: Context | None, optimizer: Optimizer | None, max_graphs: int
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._context, self._optimizer, self._max_graphs = function, ctx, optimizer, max_graphs
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._lock = threading.RLock()
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """The cached graphs, the one that ran last at the end."""
+        with self._lock:
+            return [entry.graph for entry in self._entries.values()]
+
+    def clear(self) -> None:
+        """Forgets all graphs, so that a change in what the function reads from Python takes effect."""
+        with self._lock:
+            self._entries.clear()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        arrays: list[Any] = []
+        signature, call = _signature((arguments, keywords), arrays)
+        if any(isinstance(array, Tensor) for array in arrays):
+            if self._optimizer is None:
+                return self._function(*arguments, **keywords)
+            return self(*_mapped(_read, arguments), **_mapped(_read, keywords))
+        # A module builds another graph in training than in evaluation.
+        entry = self._entry((signature, getattr(self._function, "training", None)), call, arrays)
+        outputs = entry.graph.run(dict(zip(entry.inputs, arrays, strict=True)))
+        return _filled(entry.result, [outputs] if entry.output_count == 1 else outputs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def _entry(self, key: Hashable, call: Any, arrays: list[Array]) -> _Entry:
+        with self._lock:
+            if key not in self._entries or self._entries[key].graph.context._handle.closed:
+                self._entries[key] = self._trace_where_it_fits(call, arrays)
+            self._entries.move_to_end(key)
+            if len(self._entries) > self._max_graphs:
+                self._entries.popitem(last=False)
+            return self._entries[key]
+
+    def _trace_where_it_fits(self, call: Any, arrays: list[Array]) -> _Entry:
+        """Only tracing shows which context the function's own tensors are in."""
+        candidates = [self._context] if self._context else open_contexts() or [Context()]
+        used = [graph.context for graph in self.graphs]
+        candidates.sort(key=lambda context: context not in used)
+        for context in candidates[:-1]:
+            try:
+                return self._trace(context, call, arrays)
+            except ValueError as error:
+                if "different context" not in str(error):
+                    raise
+        return self._trace(candidates[-1], call, arrays)
+
+    def _trace(self, context: Context, call: Any, arrays: list[Array]) -> _Entry:
+        inputs = [context.input(array.shape, natural_dtype(array)) for array in arrays]
+        arguments, keywords = _filled(call, inputs)
+        returned = self._function(*arguments, **keywords)
+        outputs: list[Tensor] = []
+
+        def place(item: object) -> object:
+            if not isinstance(item, Tensor):
+                return item
+            outputs.append(item)
+            return _Place(len(outputs) - 1)
+
+        if isinstance(returned, Graph):
+            graph, result = returned, _mapped(place, returned.outputs)
+            result = result[0] if len(result) == 1 else result
+            if graph.context is not context:
+                raise ValueError("compile: the function returned a graph of a different context")
+        else:
+            result = _mapped(place, returned)
+            if not outputs:
+                raise TypeError(f"compile: the function must return tensors or a graph, not {type(returned).__name__}")
+            graph = context.graph(*outputs)
+        if self._optimizer is not None:
+            graph = graph.backward(outputs[0]).optimize(self._optimizer)
+        return _Entry(graph, inputs, len(outputs), result)
+
+
+def _read(value: object) -> object:
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
+@overload
+def compile(
+    fn: Callable[..., Any], *, ctx: Context | None = None, optimizer: Optimizer | None = None, max_graphs: int = 64
+) -> Compiled: ...
+@overload
+def compile(
+    *, ctx: Context | None = None, optimizer: Optimizer | None = None, max_graphs: int = 64
+) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    ctx: Context | None = None,
+    optimizer: Optimizer | None = None,
+    max_graphs: int = 64,
+) -> Any:
+    """Turns a function of tensors into one of arrays, which builds a graph for each new set of shapes and dtypes.
+
+    Arrays, lists of numbers and floats become inputs; any other argument is passed as it is and selects a graph.
+    Tuples, lists and dicts may nest both. `fn` returns tensors, or a graph to run. With an `optimizer`, the first
+    tensor is a loss, and every call takes one step. `ctx` defaults to the context of the tensors that `fn` uses.
+    """
+    if fn is None:
+        return functools.partial(compile, ctx=ctx, optimizer=optimizer, max_graphs=max_graphs)
+    if not callable(fn):
+        raise TypeError(f"compile: fn must be callable, not {type(fn).__name__}")
+    if ctx is not None and not isinstance(ctx, Context):
+        raise TypeError(f"compile: ctx must be a Context, not {type(ctx).__name__}")
+    if max_graphs < 1:
+        raise ValueError(f"compile: max_graphs must be at least 1, not {max_graphs}")
+    return Compiled(fn, ctx, optimizer, max_graphs)
