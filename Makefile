@@ -41,7 +41,8 @@ lint: $(VENV)/tools
 	$(PY) tools/check_layers.py
 
 types: $(VENV)/installed
-	$(BIN)/mypy -p gradloom -p gradloom_examples
+	mkdir -p build/path && ln -sfn ../../examples build/path/gradloom_examples
+	MYPYPATH=build/path $(BIN)/mypy -p gradloom -p gradloom_examples
 	$(BIN)/mypy tools
 	$(PY) tools/core_stub.py --check
 
@@ -104,7 +105,7 @@ $(VENV)/test $(VENV)/peers: $(VENV)/%: $(VENV)/tools
 # The Python tests run on what users get: a wheel that is built from the source distribution.
 $(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
 	rm -rf build/sdist build/wheel
-	$(PY) -m build --quiet --no-isolation --sdist --outdir build/sdist
+	$(PY) -m build --no-isolation --sdist --outdir build/sdist
 	tar -xzf build/sdist/*.tar.gz -C build/sdist --strip-components 1
 	$(PY) -m build --no-isolation --wheel --outdir build/wheel -Cbuild-dir=build -Ccmake.define.GRADLOOM_WERROR=ON \
 	  build/sdist

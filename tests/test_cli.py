@@ -65,8 +65,8 @@ def test_inspect_weights(output):
 
 
 def test_inspect_escapes_what_would_steer_the_terminal(output):
-    gl.save("b.npz", {"\x1b[2Jвес\n": [1]})
-    assert r"\x1b[2Jвес\n int64 (1,)" in output("inspect b.npz")
+    gl.save("b.npz", {"\x1b[2J重\n": [1]})
+    assert r"\x1b[2J重\n int64 (1,)" in output("inspect b.npz")
 
 
 def test_inspect_onnx(output):
