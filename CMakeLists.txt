@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(gradloom VERSION 0.1.0 LANGUAGES CXX)
 
-option(GRADLOOM_PYTHON "Build the Python extension module" ${SKBUILD})
-option(GRADLOOM_UNITY "Compile each layer as one file: faster from scratch, slower after an edit" ${SKBUILD})
+option(GRADLOOM_PYTHON "Build the Python extension module" OFF)
+option(GRADLOOM_UNITY "Compile each layer as one file: faster from scratch, slower after an edit" OFF)
 option(GRADLOOM_TESTS "Build the C++ tests and the example" OFF)
 option(GRADLOOM_SANITIZE "Build with AddressSanitizer and UBSan, and test the thread pool with ThreadSanitizer" OFF)
 option(GRADLOOM_WERROR "Treat warnings as errors" OFF)
