@@ -75,6 +75,8 @@ def main(argv: _common.Arguments = None) -> None:
     ctx = _common.open_context(args)
     has_model = args.model or DEFAULT_MODEL.exists()
     model = models.load(ctx, args.model or DEFAULT_MODEL) if has_model else _quickly_trained(ctx)
+    if isinstance(model, models.ImportedNetwork) and model.batch_size:
+        args.batch_size = model.batch_size
     test = digits.load(args, "test")
 
     metrics = gl.evaluate(ctx, model, test.dataset(), batch_size=args.batch_size)

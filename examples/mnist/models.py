@@ -9,6 +9,8 @@ from pathlib import Path
 import gradloom as gl
 import numpy as np
 
+from .digits import CLASSES, SIDE
+
 SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "mnist-fc": {"fc1.weight": (500, 784), "fc1.bias": (500,), "fc2.weight": (10, 500), "fc2.bias": (10,)},
     "mnist-cnn": {
@@ -58,10 +60,49 @@ def is_onnx(path: Path) -> bool:
 
 
 def save(network: Network, path: Path) -> None:
-    gl.save(path, network.tensors, {ARCHITECTURE_KEY: network.architecture})
+    metadata = {ARCHITECTURE_KEY: network.architecture}
+    if is_onnx(path):
+        logits = network(network.ctx.input((2, 1, SIDE, SIDE), name="images"))  # The file takes any batch size.
+        logits.name = "logits"
+        gl.onnx.save(path, network.ctx.graph(logits), metadata)
+    else:
+        gl.save(path, network.tensors, metadata)
 
 
 def load(ctx: gl.Context, path: Path) -> Model:
+    return ImportedNetwork(ctx, path) if is_onnx(path) else _from_weights(ctx, path)
+
+
+class ImportedNetwork:
+    """Any ONNX model from 784 pixels per image to ten logits. `batch_size` is None unless the file fixes it."""
+
+    def __init__(self, ctx: gl.Context, path: Path) -> None:
+        self._model = gl.onnx.load(ctx, path)
+        inputs, outputs = self._model.inputs, self._model.outputs
+        if len(inputs) != 1 or len(outputs) != 1:
+            raise ValueError(f"{path}: not an MNIST model: it has {len(inputs)} inputs and {len(outputs)} outputs")
+        batch, *image = inputs[0].shape or (None,)
+        self._image_shape = [size if isinstance(size, int) else SIDE for size in image]
+        self._dtype = inputs[0].dtype
+        if math.prod(self._image_shape) != SIDE * SIDE or np.dtype(self._dtype).kind in "biu":
+            raise ValueError(f"{path}: not an MNIST model: its input is {self._dtype} of shape {inputs[0].shape}")
+        self.batch_size = batch if isinstance(batch, int) else None
+        try:
+            shape = self(ctx.input((1, 1, SIDE, SIDE))).shape
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path}: the model does not run on digits: {error}") from None
+        if shape != (1, CLASSES):
+            raise ValueError(f"{path}: not an MNIST model: an image gives the shape {shape[1:]}, not {CLASSES} logits")
+
+    def __call__(self, images: gl.Tensor) -> gl.Tensor:
+        count, batch = len(images), gl.flatten(images, 1).astype(self._dtype)
+        if self.batch_size:
+            batch = gl.pad(batch, ((0, self.batch_size - count), (0, 0)))
+        logits: gl.Tensor = self._model(batch.reshape(-1, *self._image_shape))
+        return logits[:count]
+
+
+def _from_weights(ctx: gl.Context, path: Path) -> Network:
     weights = gl.load(path)
     architecture = weights.metadata.get(ARCHITECTURE_KEY)
     if not isinstance(architecture, str) or architecture not in SHAPES:

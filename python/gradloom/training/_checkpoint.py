@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import tempfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -43,6 +46,22 @@ class Checkpoint:
 _GROUPS = [field.name for field in fields(Checkpoint)[1:]]
 
 
+def check_writable(path: Path) -> None:
+    """Fails before training, rather than after the first epoch."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path}: cannot save the checkpoint: it is a folder")
+    with _saving(path):
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+@contextlib.contextmanager
+def _saving(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"cannot save the checkpoint: {error.strerror or error}", str(path)) from error
+
+
 def write(path: Path, checkpoint: Checkpoint) -> None:
     from safetensors.numpy import save
 
@@ -56,11 +75,8 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     }
     place = json.dumps(asdict(checkpoint.place))
     metadata = {"format": FORMAT, "format_version": str(VERSION), "place": place, "crc32": _checksum(place, arrays)}
-    try:
-        with replacing(path) as temporary:
-            temporary.write_bytes(save(arrays, metadata))
-    except OSError as error:
-        raise OSError(error.errno, f"cannot save the checkpoint: {error.strerror or error}", str(path)) from error
+    with _saving(path), replacing(path) as temporary:
+        temporary.write_bytes(save(arrays, metadata))
 
 
 def read(path: Path) -> Checkpoint:

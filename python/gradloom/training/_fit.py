@@ -12,6 +12,7 @@ from pathlib import Path
 from .._context import Context
 from ..data import Dataset
 from ..optim import Optimizer
+from ._checkpoint import check_writable
 from ._objective import Loss, Model
 from ._reports import Bar, Callbacks, History, Progress, listeners
 from ._signals import SIGNALS, HeldSignals
@@ -63,6 +64,8 @@ def fit(
     with ranks.failing_together():
         if resume and checkpoint is None:
             raise ValueError("fit: resume needs a checkpoint")
+        if checkpoint is not None and ranks.rank == 0:
+            check_writable(Path(checkpoint))
         setup = Setup(ctx, model, loss, batch_size, physical_batch_size, False if debug else resident, ranks)
         seed = ranks.broadcast(ctx.seed if seed is None else int(seed))
         if validation is not None and not isinstance(validation, Dataset):

@@ -1,0 +1,82 @@
+"""A small run with every kind of state: batch norm, dropout, AdamW, a schedule and a validation set.
+
+As a script, it takes JSON options and saves its final state, for tests that kill it or start it under MPI.
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import gradloom as gl
+import numpy as np
+
+STEPS_PER_EPOCH = 5
+
+
+def samples(count=90):
+    """Made without NumPy's generators, whose streams may change, as the stored checkpoint belongs to this data."""
+    x = (np.arange(count * 6).reshape(count, 6) ** 2 * 37 % 251).astype(np.uint8)
+    return gl.Dataset(x, x[:, :3].argmax(1), shard_size=2, transform=lambda pixels: pixels / 255)
+
+
+class After(gl.training.Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step(self, progress):
+        if progress.step == self.step:
+            self.action(progress)
+
+
+def train(seed=1, hidden=8, optimizer=None, **options):
+    ctx = gl.Context(threads=1, seed=seed)
+    model = gl.nn.Sequential(
+        gl.nn.Linear(ctx, 6, hidden, bias=False),
+        gl.nn.BatchNorm1d(ctx, hidden),
+        gl.relu,
+        gl.nn.Dropout(0.25),
+        gl.nn.Linear(ctx, hidden, 3),
+    )
+    defaults = {
+        "epochs": 3,
+        "batch_size": 16,
+        "physical_batch_size": 8,
+        "validation": 0.2,
+        "schedule": gl.optim.cosine_schedule(0.05, 15, warmup_steps=2),
+    }
+    history = gl.fit(ctx, model, samples(), optimizer or gl.optim.AdamW(weight_decay=0.01), **defaults | options)
+    return model.state_dict(), history
+
+
+def assert_same_bits(state, expected):
+    assert list(state) == list(expected)
+    for name in expected:
+        assert state[name].tobytes() == expected[name].tobytes(), name
+
+
+def fault(kind):
+    if kind == "raise":
+        raise RuntimeError("this rank failed")
+    if kind == "kill while saving":
+        # Cuts the file that is being written in half, then dies before it is moved into place.
+        def die(descriptor):
+            os.truncate(f"/proc/self/fd/{descriptor}", 500)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        os.fsync = die
+    elif kind == "no space":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    else:
+        os.kill(os.getpid(), signal.Signals[kind])
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
+    options = json.loads(sys.argv[2])
+    kind, step, rank = options.pop("fault", (None, None, None))
+    callbacks = [After(step, lambda progress: fault(kind))] if rank == gl.training.rank() else []
+    state, _ = train(callbacks=callbacks, **options)
+    np.savez(Path(sys.argv[1]) / f"rank{gl.training.rank()}.npz", **state)
