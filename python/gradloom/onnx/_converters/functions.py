@@ -1,0 +1,68 @@
+"""Ops that the onnx package defines in terms of others. Their bodies depend on dtypes, so each call expands one."""
+
+from typing import Any
+
+from onnx import FunctionProto, TypeProto, defs, helper
+
+from .._program import Parser
+from .._values import Value
+from .registry import Call, Fixed, converts
+
+
+@converts(
+    "AffineGrid",
+    "Attention",
+    "BlackmanWindow",
+    "CausalConvWithState",
+    "CenterCropPad",
+    "DynamicQuantizeLinear",
+    "GeGLU",
+    "GroupedMatMul",
+    "HammingWindow",
+    "HannWindow",
+    "LinearAttention",
+    "LogCumSumExp",
+    "MeanVarianceNormalization",
+    "SwiGLU",
+)
+def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, ...]:
+    """The body implements every attribute of the op's schema, and others were refused at load."""
+    # The interpreter and the check both import the converters.
+    from .._interpreter import Interpreter
+    from .._support import check_supported
+
+    node = call.node
+    schema = defs.get_schema(node.op, node.opset)
+    names = ["" if value is None else f"input {place}" for place, value in enumerate(inputs)]
+    proto = helper.make_node(node.op, names, [name and f"output {place}" for place, name in enumerate(node.outputs)])
+    for name, formal in schema.attributes.items():
+        if name in attributes:
+            proto.attribute.append(helper.make_attribute(name, attributes[name], attr_type=int(formal.type)))
+        elif formal.default_value.type:
+            proto.attribute.append(formal.default_value)
+    if schema.has_context_dependent_function:
+        types = [_type_of(value).SerializeToString() for value in inputs]
+        body = schema.get_context_dependent_function(proto.SerializeToString(), types)
+        function = FunctionProto.FromString(body)
+    else:
+        function = schema.function_body
+    if not function.node:
+        raise ValueError("its inputs or attributes do not fit its definition")
+    parser = Parser()
+    program = parser.function(function, proto, node.opset)
+    check_supported(program, [])
+    results = iter(Interpreter(call.context, parser.constants).run(program, inputs))
+    return tuple(next(results) if name else None for name in node.outputs)
+
+
+@converts("RotaryEmbedding")
+def rotary_embedding(
+    call: Call, x: Value, cosines: Fixed, sines: Fixed, positions: Value | None = None, **attributes: Any
+) -> tuple[Any, ...]:
+    return expand(call, x, cosines, sines, *([] if positions is None else [positions]), **attributes)
+
+
+def _type_of(value: Value | None) -> TypeProto:
+    if value is None:
+        return TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)

@@ -1,0 +1,133 @@
+"""Normalizations and losses. Statistics are always computed in float32, which is what `stash_type=1` asks for."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import gradloom as gl
+
+from ..._tensor import Tensor
+from .._program import Node
+from .registry import Call, Fixed, Ints, axis_of, converts
+
+LossReduction = Literal["none", "sum", "mean"]
+
+
+def _batch_norm_problems(node: Node) -> Iterator[str]:
+    if node.opset < 14 and len(node.outputs) > 1:
+        yield "BatchNormalization in training mode before opset 14"
+
+
+@converts("BatchNormalization", check=_batch_norm_problems)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Fixed,
+    variance: Fixed,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    if not training_mode:
+        return (gl.batch_norm(x, mean, variance, scale, bias, eps=epsilon),)
+    axes, wide = [0, *range(2, x.ndim)], x.astype("float32")
+    return (
+        gl.batch_norm(x, None, None, scale, bias, training=True, eps=epsilon),
+        (mean * momentum + wide.mean(axes) * (1 - momentum)).astype(mean.dtype),
+        (variance * momentum + gl.var(wide, axes) * (1 - momentum)).astype(variance.dtype),
+    )
+
+
+@converts("Standardize")
+def standardize(x: Tensor, *, axes: Ints, epsilon: float) -> Tensor:
+    """Not an ONNX op: it replaces the nodes that older exporters write for a layer norm."""
+    last = sorted({axis_of(x, axis) for axis in axes})
+    order = [axis for axis in range(x.ndim) if axis not in last] + last
+    moved = x.transpose(order)
+    y = gl.layer_norm(moved, moved.shape[-len(last) :], eps=epsilon)
+    return y.transpose([order.index(axis) for axis in range(x.ndim)])
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    call: Call,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> tuple[Tensor, ...]:
+    axes, wide = range(axis_of(x, axis), x.ndim), x.astype("float32")
+    y = gl.layer_norm(wide, x.shape[axis:], eps=epsilon) * scale
+    y = (y if bias is None else y + bias).astype(x.dtype)
+    if call.wants(1) or call.wants(2):
+        return y, wide.mean(axes, True), gl.rsqrt(gl.var(wide, axes, True) + epsilon)
+    return (y,)
+
+
+@converts("RMSNormalization")
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1) -> Tensor:
+    return (gl.rms_norm(x, x.shape[axis_of(x, axis) :], eps=epsilon) * scale).astype(scale.dtype)
+
+
+@converts("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return gl.group_norm(x, x.shape[1], scale, bias, epsilon)
+
+
+@converts("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+) -> Tensor:
+    if scale.shape == (num_groups,):  # Before opset 21 there is one scale per group.
+        scale, bias = (gl.repeat(vector, x.shape[1] // num_groups) for vector in (scale, bias))
+    return gl.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+@converts("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    total = (abs(x.astype("float32")) ** p).sum(axis, True)
+    return (x / gl.where(total == 0, 1, total) ** (1 / p)).astype(x.dtype)
+
+
+@converts("LRN")
+def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    if size % 2:
+        return gl.local_response_norm(x, size, alpha, beta, bias)
+    # An even window reaches further after its channel, where PyTorch's reaches further before it.
+    return gl.flip(gl.local_response_norm(gl.flip(x, 1), size, alpha, beta, bias), 1)
+
+
+@converts("NegativeLogLikelihoodLoss")
+def likelihood_loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Fixed | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: LossReduction = "mean",
+) -> Tensor:
+    counts = gl.ones_like(target, "bool") if ignore_index is None else target != ignore_index
+    labels = gl.where(counts, target, 0)
+    weights = gl.where(counts, 1.0 if weight is None else gl.take(weight, labels).astype("float32"), 0.0)
+    losses = gl.where(counts, -gl.take_along_axis(x, gl.expand_dims(labels, 1), 1)[:, 0] * weights, 0)
+    if reduction != "none":
+        losses = losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
+    return losses.astype(x.dtype)
+
+
+@converts("SoftmaxCrossEntropyLoss")
+def cross_entropy(
+    scores: Tensor,
+    labels: Tensor,
+    weight: Fixed | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: LossReduction = "mean",
+) -> tuple[Tensor, Tensor]:
+    logs = gl.log_softmax(scores.astype("float32"), 1)
+    loss = likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction)
+    return loss.astype(scores.dtype), logs.astype(scores.dtype)

@@ -1,0 +1,166 @@
+"""Resize, whose positions and weights are worked out with NumPy, and GridSample, whose positions are a tensor."""
+
+import itertools
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+import gradloom as gl
+
+from ..._arrays import Array
+from ..._tensor import Tensor
+from .._values import is_float
+from .registry import Ints, axis_of, converts
+
+Transformation = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+_MAX_RESIZED = 2**24  # Beyond this, float32 cannot tell positions apart.
+
+
+@converts("Resize")
+def resize(
+    x: Tensor,
+    roi: Array | None = None,
+    scales: Array | None = None,
+    sizes: Ints | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: Transformation = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Tensor:
+    chosen = [axis_of(x, axis) for axis in axes or range(x.ndim)]
+    before = np.array([x.shape[axis] for axis in chosen])
+    if sizes:
+        factors = np.array(sizes) / before
+        if keep_aspect_ratio_policy != "stretch":
+            factors[:] = factors.min() if keep_aspect_ratio_policy == "not_larger" else factors.max()
+        counts = np.floor(factors * before + 0.5)
+    elif scales is not None and scales.size:
+        factors, counts = scales.astype(float), np.floor(scales * before.astype(np.float32))
+    else:
+        raise ValueError("it needs scales or sizes")
+    if not ((counts >= 1) & (counts <= _MAX_RESIZED)).all():
+        raise ValueError(f"cannot resize shape {x.shape} to {counts.tolist()}; a size must be from 1 to {_MAX_RESIZED}")
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    regions = roi.astype(float).reshape(2, -1).T if crops and roi is not None else [(0.0, 1.0)] * len(chosen)
+    y, outside = x if mode == "nearest" else x.astype("float32"), np.zeros((), bool)
+    for axis, factor, count, region in zip(chosen, factors, counts.astype(int), regions, strict=True):
+        size, trailing = x.shape[axis], [1] * (x.ndim - 1 - axis)
+        if factor == 1 and not crops:
+            continue
+        positions = _positions(coordinate_transformation_mode, size, count, factor, *region)
+        if crops:
+            outside = outside | ((positions < 0) | (positions > size - 1)).reshape(-1, *trailing)
+        if mode == "nearest":
+            y = _picked(y, np.clip(_rounded(positions, nearest_mode), 0, size - 1).astype(np.int64), axis)
+            continue
+        taps, weights = _filter(positions, mode == "cubic", cubic_coeff_a, min(factor, 1) if antialias else 1)
+        if exclude_outside:
+            weights = weights * ((taps >= 0) & (taps < size))
+        weights = (weights / weights.sum(0)).astype(np.float32).reshape(len(taps), -1, *trailing)
+        terms = [_picked(y, tap, axis) * weight for tap, weight in zip(taps.clip(0, size - 1), weights, strict=True)]
+        y = sum(terms[1:], terms[0])
+    if outside.any():
+        y = gl.where(outside, extrapolation_value, y)
+    if not is_float(x) and mode != "nearest":
+        y = gl.clip(gl.round(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
+    return y.astype(x.dtype)
+
+
+def _positions(mode: Transformation, size: int, count: int, factor: float, start: float, end: float) -> Array:
+    """Where each output element lies in the input."""
+    index, extent = np.arange(count, dtype=float), size * factor
+    match mode:
+        case "asymmetric":
+            return index / factor
+        case "align_corners":
+            return index * (size - 1) / (extent - 1) if extent > 1 else index * 0
+        case "tf_half_pixel_for_nn":
+            return (index + 0.5) / factor
+        case "tf_crop_and_resize":
+            return (start + (end - start) * (index / (extent - 1) if extent > 1 else index + 0.5)) * (size - 1)
+        case "pytorch_half_pixel" if count == 1:
+            return index * 0
+    return (index + 0.5) / factor - 0.5 + (size / 2 * (1 - count / extent) if mode == "half_pixel_symmetric" else 0)
+
+
+def _rounded(positions: Array, mode: Rounding) -> Array:
+    exact = positions.round(9)  # Dividing by a rounded ratio must not move a position off a whole or a half.
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
+    return np.asarray((np.floor if mode in ("floor", "round_prefer_ceil") else np.ceil)(exact + shift))
+
+
+def _picked(x: Tensor, picks: Array, axis: int) -> Tensor:
+    repeats = len(picks) // x.shape[axis]
+    if np.array_equal(picks, np.arange(x.shape[axis]).repeat(repeats)):  # A view, where a gather would copy.
+        return gl.repeat(x, repeats, axis)
+    return gl.take(x, picks, axis)
+
+
+def _cubic(distance: Any, a: float, where: Any) -> Any:
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, (((distance - 5) * distance + 8) * distance - 4) * a
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def _filter(positions: Array, is_cubic: bool, a: float, sharpness: float) -> tuple[Array, Array]:
+    """The indices and weights of each tap at each position. A sharpness below 1 widens the filter."""
+    reach = math.ceil((2 if is_cubic else 1) / sharpness)
+    taps = np.floor(positions).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = abs(taps - positions) * sharpness
+    return taps, _cubic(distance, a, np.where) if is_cubic else np.maximum(1 - distance, 0)
+
+
+@converts("GridSample")
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+) -> Tensor:
+    sizes, points = x.shape[2:], gl.flatten(grid.astype("float32"), 1, -2)
+    if grid.shape[-1] != len(sizes):
+        raise ValueError(f"a grid of shape {grid.shape} does not fit shape {x.shape}")
+    margin, is_cubic, per_axis = 0 if align_corners else 0.5, mode.endswith("cubic"), []
+    for axis, size in enumerate(sizes):
+        position = (points[:, None, :, -1 - axis] + 1) * ((size - 1) / 2 + margin) - margin
+        if not is_cubic:
+            position = _brought_inside(position, size, margin, padding_mode)
+        if mode == "nearest":
+            taps = [(gl.round(position), gl.ones_like(position))]
+        else:
+            near = [gl.floor(position) + offset for offset in ((-1, 0, 1, 2) if is_cubic else (0, 1))]
+            part = position - gl.floor(position)
+            weights = [_cubic(abs(tap - position), -0.75, gl.where) for tap in near] if is_cubic else [1 - part, part]
+            taps = [(_brought_inside(tap, size, margin, padding_mode), w) for tap, w in zip(near, weights, strict=True)]
+        per_axis.append([(gl.clip(tap.astype("int64"), 0, size - 1), (tap >= 0) & (tap < size), w) for tap, w in taps])
+    terms = []
+    for corner in itertools.product(*per_axis):
+        flat, inside, weight = corner[0]
+        for size, (index, is_inside, factor) in zip(sizes[1:], corner[1:], strict=True):
+            flat, inside, weight = flat * size + index, inside & is_inside, weight * factor
+        terms.append(gl.where(inside, gl.take_along_axis(gl.flatten(x, 2), flat, 2) * weight, 0))
+    return sum(terms[1:], terms[0]).reshape(x.shape[:2], grid.shape[1:-1]).astype(x.dtype)
+
+
+def _brought_inside(position: Tensor, size: int, margin: float, padding_mode: str) -> Tensor:
+    width = size - 1 + 2 * margin
+    if padding_mode == "reflection" and width:
+        position = width - abs((position + margin) % (2 * width) - width) - margin
+    return position if padding_mode == "zeros" else gl.clip(position, 0, size - 1)

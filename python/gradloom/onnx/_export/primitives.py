@@ -1,0 +1,189 @@
+"""How each primitive is written. A rule takes the writer, the node and the names of its operands."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._values import FLOAT_DTYPES
+from .batch import MARKERS
+from .elementwise import ELEMENTWISE, write_elementwise
+from .writer import Handle, Writer
+
+Rule = Callable[..., str]
+RULES: dict[str, Rule] = dict.fromkeys(ELEMENTWISE, write_elementwise)
+
+
+def _writes(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+@_writes(*MARKERS)
+def _marker(w: Writer, node: Handle, x: str) -> str:
+    return x
+
+
+@_writes("constant", "state")
+def _stored(w: Writer, node: Handle) -> str:
+    return w.constant(node.read())
+
+
+@_writes("literal")
+def _literal(w: Writer, node: Handle) -> str:
+    return w.number(node.attrs["real" if node.dtype.name in FLOAT_DTYPES else "integer"], node.dtype)
+
+
+@_writes("iota")
+def _iota(w: Writer, node: Handle) -> str:
+    return w("Range", 0, node.shape[0], 1)
+
+
+@_writes("random")
+def _random(w: Writer, node: Handle) -> str:
+    return w("RandomUniformLike", w.filled(node, 0))
+
+
+@_writes("reshape")
+def _reshape(w: Writer, node: Handle, x: str) -> str:
+    shape = list(node.shape)
+    if node.id in w.places:
+        shape[w.places[node.id].axis] = -1
+    return w("Reshape", x, shape, **({"allowzero": 1} if 0 in shape else {}))
+
+
+@_writes("permute")
+def _permute(w: Writer, node: Handle, x: str) -> str:
+    return w("Transpose", x, perm=node.attrs["axes"])
+
+
+@_writes("broadcast")
+def _broadcast(w: Writer, node: Handle, x: str) -> str:
+    carrier = "float32" if node.dtype.name == "bfloat16" else node.dtype  # ONNX Runtime cannot expand bfloat16.
+    return w.cast(w("Expand", w.cast(x, node.dtype, carrier), w.shape(node)), carrier, node.dtype)
+
+
+@_writes("slice")
+def _slice(w: Writer, node: Handle, x: str) -> str:
+    (start,), (count,), (step,) = (node.attrs[key] for key in ("start", "count", "step"))
+    end = start + count * step
+    return w("Slice", x, [start], [end if end >= 0 else -(2**63)], node.attrs["axis"], [step])
+
+
+@_writes("assemble")
+def _assemble(w: Writer, node: Handle, *operands: str) -> str:
+    (axis,), pieces, end = node.attrs["axis"], [], 0
+    placed = [
+        (start, x.shape[axis], name) for start, x, name in zip(node.attrs["starts"], node.inputs, operands, strict=True)
+    ]
+    for start, size, name in [*sorted(placed), (node.shape[axis], 0, "")]:
+        if start > end:
+            pieces.append(w.filled(node, 0, [*node.shape[:axis], start - end, *node.shape[axis + 1 :]]))
+        pieces.append(name)
+        end = start + size
+    return w("Concat", *pieces[:-1], axis=axis)
+
+
+@_writes("sum", "prod", "max", "min")
+def _reduce(w: Writer, node: Handle, x: str) -> str:
+    return w(f"Reduce{node.op.title()}", x, node.attrs["axes"])
+
+
+@_writes("matmul")
+def _matmul(w: Writer, node: Handle, a: str, b: str) -> str:
+    right = node.inputs[1]
+    if len(right.shape) == 2 and right.op == "permute":
+        return w("Gemm", a, w.names[right.inputs[0].id], transB=1)
+    return w("MatMul", a, b)
+
+
+@_writes("softmax", "log_softmax")
+def _softmax(w: Writer, node: Handle, x: str) -> str:
+    return w("Softmax" if node.op == "softmax" else "LogSoftmax", x, axis=-1)
+
+
+@_writes("standardize")
+def _standardize(w: Writer, node: Handle, x: str) -> str:
+    return w("LayerNormalization", x, w.number(np.ones(node.shape[-1])), epsilon=float(node.attrs["real"]))
+
+
+@_writes("cumulative_sum")
+def _cumulative_sum(w: Writer, node: Handle, x: str) -> str:
+    return w("CumSum", x, -1)
+
+
+@_writes("arg_extreme")
+def _arg_extreme(w: Writer, node: Handle, x: str) -> str:
+    return w("ArgMax" if node.attrs["largest"][0] else "ArgMin", x, axis=len(node.shape) - 1)
+
+
+@_writes("argsort")
+def _argsort(w: Writer, node: Handle, x: str) -> str:
+    return w.several(2, "TopK", x, node.attrs["count"], largest=node.attrs["largest"][0])[1]
+
+
+@_writes("label_loss")
+def _label_loss(w: Writer, node: Handle, logits: str, labels: str) -> str:
+    return w("SoftmaxCrossEntropyLoss", logits, labels, ignore_index=node.attrs["ignore"][0], reduction="none")
+
+
+@_writes("gather")
+def _gather(w: Writer, node: Handle, x: str, indices: str) -> str:
+    spread = node.inputs[1]
+    if spread.op == "broadcast" and (column := spread.inputs[0]).shape == (node.shape[1], 1):
+        place = w.places.get(column.id)
+        if place is None or place.axis == 0:
+            return w("Gather", x, w("Squeeze", w.names[column.id], [1]), axis=1)
+    return w("GatherElements", x, indices, axis=1)
+
+
+@_writes("scatter_add")
+def _scatter_add(w: Writer, node: Handle, updates: str, indices: str) -> str:
+    return w("ScatterElements", w.filled(node, 0), indices, updates, axis=1, reduction="add")
+
+
+def _window(node: Handle) -> dict[str, Any]:
+    attrs = node.attrs
+    return {
+        "kernel_shape": attrs["kernel"],
+        "strides": attrs["stride"],
+        "dilations": attrs["dilation"],
+        "pads": attrs["before"] + attrs["after"],
+    }
+
+
+@_writes("conv")
+def _conv(w: Writer, node: Handle, x: str, filters: str) -> str:
+    return w("Conv", x, filters, group=node.attrs["groups"][0], **_window(node))
+
+
+@_writes("conv_input_grad")
+def _conv_transpose(w: Writer, node: Handle, x: str, filters: str, groups: int | None = None) -> str:
+    attrs = {key: np.array(values) for key, values in node.attrs.items()}
+    reach = (np.array(node.inputs[0].shape[2:]) - 1) * attrs["stride"] + (attrs["kernel"] - 1) * attrs["dilation"] + 1
+    extra = (node.shape[2:] - (reach - attrs["before"] - attrs["after"])).tolist()
+    return w(
+        "ConvTranspose", x, filters, group=groups or node.attrs["groups"][0], output_padding=extra, **_window(node)
+    )
+
+
+@_writes("sum_pool_grad")
+def _spread_pool(w: Writer, node: Handle, x: str) -> str:
+    filters = np.full((node.shape[1], 1, *node.attrs["kernel"]), node.attrs["real"], np.float32)
+    return _conv_transpose(w, node, x, w.constant(filters), node.shape[1])
+
+
+@_writes("max_pool", "sum_pool")
+def _pool(w: Writer, node: Handle, x: str) -> str:
+    window, attrs = _window(node), node.attrs
+    if any(pad >= size for pad, size in zip(window["pads"], attrs["kernel"] * 2, strict=True)):  # Runtimes refuse it.
+        x = w("Pad", x, [0, 0, *attrs["before"], 0, 0, *attrs["after"]], -math.inf if node.op == "max_pool" else 0.0)
+        del window["pads"]
+    if node.op == "max_pool":
+        return w("MaxPool", x, **window)
+    means, scale = w("AveragePool", x, count_include_pad=1, **window), attrs["real"] * math.prod(attrs["kernel"])
+    return means if math.isclose(scale, 1) else w("Mul", means, float(scale))
