@@ -155,6 +155,7 @@ void bind_backends(py::module_& module) {
     return std::make_shared<PythonBackend>(std::move(backend));
   });
   module.def("available_isas", available_isas);
+  module.def("measure_fma_peak", measure_fma_peak, WithoutGil());
   module.def("default_isa", default_isa);
   module.def("default_thread_count", default_thread_count);
 }

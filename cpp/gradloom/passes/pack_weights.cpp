@@ -52,6 +52,7 @@ void pack_weights(Schedule& schedule, const Target& target) {
                 .is_setup = is_invariant};
       pack.inputs[0].batch_axis = -1;
       pack.outputs = {schedule.new_operand(DType::UInt8, Layout::row_major({bytes}))};
+      pack.attrs = product.attrs.with("product shape", product.shape());
       packed[key] = pack.outputs[0].buffer;
       packs.emplace(earliest[position], std::move(pack));
     }

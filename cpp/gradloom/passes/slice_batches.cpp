@@ -1,7 +1,229 @@
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include "gradloom/ops/elementwise.h"
+#include "gradloom/passes/map_shapes.h"
 #include "gradloom/passes/passes.h"
 
 namespace gradloom {
+namespace {
 
-void slice_batches(Schedule&, const Target&) {}
+int64_t tune(const char* name, int64_t value) {
+  const char* v = getenv(name);
+  return v ? atoll(v) : value;
+}
+
+// For each input and output of a step, the axis that has the batch, or -1.
+struct Cut {
+  std::vector<int> inputs, outputs;
+  bool sums = false;
+};
+
+int64_t bytes_of(const Operand& operand) { return byte_size(operand.dtype, operand.layout.count()); }
+
+std::vector<Cut> possible_cuts(const Step& step) {
+  const Cut along_first{std::vector<int>(step.inputs.size()), std::vector<int>(step.outputs.size())};
+  if (step.is_map()) {
+    Cut cut = along_first;
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      if (!step.results[i].combine || step.outputs[i].layout.strides[0] != 0) continue;
+      if (step.results[i].combine->name != "add") return {};
+      cut.sums = true;
+    }
+    return {cut};
+  }
+  const Cut shared_weights{{0, -1}, {0}};
+  switch (step.kernel->batching) {
+    case Batching::Rows: return step.shape().size() > 1 ? std::vector{along_first} : std::vector<Cut>();
+    case Batching::Independent: return {along_first};
+    case Batching::SharedWeights: return {shared_weights};
+    case Batching::Summed: return {{{0, 0}, {-1}, true}};
+    case Batching::MatrixProduct:
+      return step.shape().size() > 2 ? std::vector{along_first}
+                                     : std::vector<Cut>{shared_weights, {{1, 0}, {-1}, true}};
+    default: return {};
+  }
+}
+
+// What every slice reads or adds to in full.
+int64_t shared_bytes(const Step& step, const Cut& cut) {
+  if (step.is_map()) return 0;
+  return cut.sums ? bytes_of(step.outputs[0]) : cut.inputs.back() < 0 ? bytes_of(step.inputs.back()) : 0;
+}
+
+int64_t extent_of(const Step& step, const Cut& cut) {
+  return step.inputs.empty() ? step.shape()[0] : step.inputs[0].layout.shape[cut.inputs[0]];
+}
+
+class Slicer {
+ public:
+  Slicer(Schedule& schedule, const Target& target)
+      : schedule_(schedule), target_(target), readers_(schedule.buffers.size()) {
+    for (const Step& step : schedule.steps) {
+      for (int buffer : step.reads()) ++readers_[buffer];
+    }
+    for (Step& step : std::exchange(schedule.steps, {})) place(std::move(step));
+    close_run();
+  }
+
+ private:
+  enum class State { Sliced, Unfinished };
+
+  // A step runs before the open run if it needs nothing from it, in it if it can be cut, and else after it.
+  void place(Step step) {
+    const auto is_leaf = [&](int buffer) { return schedule_.buffers[buffer].place == Place::Leaf; };
+    const bool writes_leaf = std::ranges::any_of(step.writes(), is_leaf);
+    const bool is_product = step.kernel && step.kernel->is_product && !step.is_setup;
+    const bool follows_run = std::ranges::any_of(step.reads(), [&](int buffer) { return states_.contains(buffer); });
+    if (run_.empty()) {
+      if (!is_product || !join(step)) schedule_.steps.push_back(std::move(step));
+      return;
+    }
+    if (!follows_run && !writes_leaf) return schedule_.steps.push_back(std::move(step));
+    if (!writes_leaf && join(step)) return;
+    if (is_product && can_open_run(step)) {
+      close_run();
+      return place(std::move(step));
+    }
+    for (int buffer : step.writes()) states_[buffer] = State::Unfinished;
+    after_.push_back(std::move(step));
+  }
+
+  // The lanes must get nearly equal shares, and weights must stay in cache beside a slice.
+  bool is_worthwhile(const Step& step, const Cut& cut, int64_t batch) const {
+    const int64_t lanes = target_.lanes, weights = shared_bytes(step, cut);
+    if (batch < std::max<int64_t>(lanes, 2) || round_up(batch, lanes) * 8 > batch * 9) return false;
+    return weights <= target_.cache_bytes * tune("GL_W", 4) / 8;
+  }
+
+  bool can_open_run(const Step& step) const {
+    const std::vector<Cut> cuts = possible_cuts(step);
+    return !cuts.empty() && !cuts[0].sums && is_worthwhile(step, cuts[0], extent_of(step, cuts[0]));
+  }
+
+  // Whether cutting the operand along `axis` cuts its whole buffer into consecutive pieces.
+  bool is_batch_major(const Operand& operand, int axis) const {
+    if (axis < 0) return false;
+    const Layout& layout = operand.layout;
+    int64_t lowest = layout.offset, highest = layout.offset;
+    for (int64_t other = 0; other < layout.rank(); ++other) {
+      if (other != axis)
+        (layout.strides[other] < 0 ? lowest : highest) += (layout.shape[other] - 1) * layout.strides[other];
+    }
+    return lowest >= 0 && highest < layout.strides[axis] &&
+           byte_size(operand.dtype, layout.strides[axis] * layout.shape[axis]) ==
+               schedule_.buffers[operand.buffer].bytes;
+  }
+
+  bool finds_its_inputs(const Step& step, const Cut& cut) const {
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      const auto state = states_.find(step.inputs[i].buffer);
+      if (state != states_.end() && (state->second != State::Sliced || !is_batch_major(step.inputs[i], cut.inputs[i])))
+        return false;
+    }
+    return true;
+  }
+
+  bool join(Step& step) {
+    if (run_.empty() && !can_open_run(step)) return false;
+    for (const Cut& cut : possible_cuts(step)) {
+      const int64_t batch = std::gcd(batch_, extent_of(step, cut));
+      if (!is_worthwhile(step, cut, batch) || !finds_its_inputs(step, cut)) continue;
+      batch_ = batch;
+      for (size_t i = 0; i < step.outputs.size(); ++i) {
+        const bool is_sliced =
+            is_batch_major(step.outputs[i], cut.outputs[i]) && !schedule_.buffers[step.outputs[i].buffer].is_assembled;
+        states_[step.outputs[i].buffer] = is_sliced ? State::Sliced : State::Unfinished;
+      }
+      run_.emplace_back(std::move(step), cut);
+      return true;
+    }
+    return false;
+  }
+
+  // Gives each lane its own copy of a sum over the batch, and returns the step that adds the copies up.
+  Step split_sum(Operand& output) {
+    const int64_t lanes = target_.lanes, count = schedule_.buffers[output.buffer].bytes / item_size(output.dtype);
+    // Each lane's copy has its own cache lines.
+    Operand partial = schedule_.new_operand(output.dtype, Layout::row_major({lanes, round_up(count, 16)}));
+    schedule_.buffers[partial.buffer].holds_partial_sums = true;
+    partial.layout = partial.layout.slice(1, 0, count);
+    Step total = copy_step(partial, {std::exchange(output.buffer, partial.buffer), output.dtype,
+                                     Layout::row_major({count}).broadcast({lanes, count})});
+    total.results[0].combine = &elementwise_op("add");
+    normalize_map(total);
+    return total;
+  }
+
+  // Slices are as large as the cache allows, and larger if reading the weights anew for each would cost more.
+  int64_t slices_per_lane(const std::set<int>& private_buffers) const {
+    int64_t all_bytes = 1, weights = 0;
+    for (int buffer : private_buffers) all_bytes += schedule_.buffers[buffer].bytes;
+    for (const auto& [step, cut] : run_) {
+      weights += shared_bytes(step, cut);
+    }
+    const int64_t slice_bytes = std::max(target_.cache_bytes * tune("GL_S", 8) / 8, 2 * weights);
+    return std::clamp<int64_t>(ceil_div(all_bytes / target_.lanes, slice_bytes), 1, batch_ / target_.lanes);
+  }
+
+  std::set<int> buffers_private_to_run() const {
+    std::unordered_map<int, int> readers_inside;
+    for (const auto& [step, cut] : run_) {
+      for (int buffer : step.reads()) ++readers_inside[buffer];
+    }
+    std::set<int> buffers;
+    for (const auto& [buffer, state] : states_) {
+      if (state == State::Sliced && readers_inside[buffer] == readers_[buffer] && !schedule_.buffers[buffer].is_output)
+        buffers.insert(buffer);
+    }
+    return buffers;
+  }
+
+  // A product with only its epilogue is better shared out by the backend.
+  bool gains_from_slicing() const { return run_.size() > 2; }
+
+  void close_run() {
+    std::vector<Step> totals;
+    if (gains_from_slicing()) {
+      const std::set<int> private_buffers = buffers_private_to_run();
+      schedule_.sliced_runs.push_back({schedule_.steps.size(), run_.size(), batch_,
+                                       slices_per_lane(private_buffers) * target_.lanes, target_.lanes});
+      for (int buffer : private_buffers) schedule_.buffers[buffer].place = Place::Slice;
+      for (auto& [step, cut] : run_) {
+        step.sums_over_batch = cut.sums;
+        for (size_t i = 0; i < step.inputs.size(); ++i) step.inputs[i].batch_axis = cut.inputs[i];
+        for (size_t i = 0; i < step.outputs.size(); ++i) {
+          Operand& output = step.outputs[i];
+          output.batch_axis = cut.outputs[i];
+          if (cut.sums && (output.batch_axis < 0 || output.layout.strides[0] == 0)) totals.push_back(split_sum(output));
+        }
+      }
+    }
+    for (auto& [step, cut] : run_) schedule_.steps.push_back(std::move(step));
+    for (auto* steps : {&totals, &after_}) std::ranges::move(*steps, std::back_inserter(schedule_.steps));
+    run_.clear();
+    after_.clear();
+    states_ = {};
+    batch_ = 0;
+  }
+
+  Schedule& schedule_;
+  const Target& target_;
+  std::vector<int> readers_;
+  // The open run, the steps that wait for it, and the buffers that either writes.
+  std::vector<std::pair<Step, Cut>> run_;
+  std::vector<Step> after_;
+  std::unordered_map<int, State> states_;
+  int64_t batch_ = 0;
+};
+
+}  // namespace
+
+void slice_batches(Schedule& schedule, const Target& target) {
+  if (target.lanes > 0) Slicer{schedule, target};
+}
 
 }  // namespace gradloom

@@ -20,9 +20,10 @@ struct BufferInfo {
   int64_t bytes = 0;
   Tensor leaf{};
   bool is_output = false;
-  bool is_assembled = false;  // Its writers fill separate parts, in any order.
-  bool is_invariant = false;  // Depends only on leaves that are neither fed nor written by this graph.
-  int64_t offset = 0;         // In bytes, within the memory of its place.
+  bool is_assembled = false;        // Its writers fill separate parts, in any order.
+  bool is_invariant = false;        // Depends only on leaves that are neither fed nor written by this graph.
+  bool holds_partial_sums = false;  // Of a sliced run: one equal part per lane.
+  int64_t offset = 0;               // In bytes, within the memory of its place.
 };
 
 struct Operand {
@@ -60,7 +61,8 @@ struct Step {
 
   // A map over (rows, columns) of a product's output as that lies in memory, which is then a Tile buffer.
   std::shared_ptr<Step> epilogue{};
-  // Instead of computing the product, writes its weights to the output in the backend's own format.
+  // Instead of computing the product, whose shape is the attribute "product shape", writes its weights to the
+  // output in the backend's own format.
   bool packs_weights = false;
   // The second input's buffer holds packed weights; its layout is that of the original.
   bool has_packed_weights = false;
@@ -106,6 +108,9 @@ struct Target {
   // The threads that can each carry a slice of the batch, or 0 not to slice, and the cache that each has to itself.
   int64_t lanes = 0;
   int64_t cache_bytes = 0;
+  // A dead buffer's memory is reused only once this many more bytes have died, so that a backend which runs
+  // independent steps side by side does not find them waiting for each other's memory.
+  int64_t arena_slack = 0;
 };
 
 Step copy_step(const Operand& source, const Operand& destination);

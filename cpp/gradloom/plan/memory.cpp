@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <set>
 
@@ -58,7 +59,7 @@ int64_t padded_size(const BufferInfo& buffer) { return round_up(std::max<int64_t
 
 // Places the buffers of `place` that these steps use, and returns the bytes that they need.
 int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const std::vector<Step>& steps,
-                      const std::vector<SlicedRun>& runs) {
+                      const std::vector<SlicedRun>& runs, int64_t slack = 0) {
   // Lanes pass through a sliced run at their own pace, so a whole buffer that it uses lives for all of the run.
   std::vector<size_t> from(steps.size()), until(steps.size());
   for (size_t position = 0; position < steps.size(); ++position) from[position] = until[position] = position;
@@ -81,9 +82,15 @@ int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const std::
     if (!buffers[buffer].is_output) dying[lifetime.second].push_back(buffer);
   }
   OffsetAllocator allocator;
+  std::deque<int> dead;
+  int64_t dead_bytes = 0;
   for (size_t position = 0; position < steps.size(); ++position) {
     for (int buffer : born[position]) buffers[buffer].offset = allocator.take(padded_size(buffers[buffer]));
-    for (int buffer : dying[position]) allocator.give_back(buffers[buffer].offset, padded_size(buffers[buffer]));
+    for (int buffer : dying[position]) dead_bytes += padded_size(buffers[dead.emplace_back(buffer)]);
+    for (; !dead.empty() && dead_bytes - padded_size(buffers[dead[0]]) >= slack; dead.pop_front()) {
+      allocator.give_back(buffers[dead[0]].offset, padded_size(buffers[dead[0]]));
+      dead_bytes -= padded_size(buffers[dead[0]]);
+    }
   }
   return allocator.size();
 }
@@ -121,10 +128,10 @@ void shrink_slice_buffers(Plan& plan) {
 
 }  // namespace
 
-void plan_memory(Plan& plan) {
+void plan_memory(Plan& plan, int64_t arena_slack) {
   place_persistent_buffers(plan);
   shrink_slice_buffers(plan);
-  const int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, plan.sliced_runs);
+  const int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, plan.sliced_runs, arena_slack);
   plan.lane_bytes = place_buffers(plan.buffers, Place::Slice, plan.steps, plan.sliced_runs);
   int64_t lanes = 0;
   for (const SlicedRun& run : plan.sliced_runs) lanes = std::max(lanes, run.lanes);

@@ -43,7 +43,7 @@ Plan make_plan(const Graph& graph, const Target& target) {
     Step& step = schedule.steps[position];
     (step.is_setup ? plan.setup : plan.steps).push_back(std::move(step));
   }
-  plan_memory(plan);
+  plan_memory(plan, target.arena_slack);
   return plan;
 }
 

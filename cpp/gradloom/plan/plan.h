@@ -30,6 +30,6 @@ struct Plan {
 // Runs the passes that `target` asks for, verifying after each, and plans the memory.
 Plan make_plan(const Graph& graph, const Target& target);
 // Sets the places' sizes and the buffers' offsets, so that buffers alive at once never overlap.
-void plan_memory(Plan& plan);
+void plan_memory(Plan& plan, int64_t arena_slack = 0);
 
 }  // namespace gradloom

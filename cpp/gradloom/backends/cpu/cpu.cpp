@@ -1,28 +1,92 @@
 #include "gradloom/backends/cpu/cpu.h"
 
-#include "gradloom/backends/reference/reference.h"
-#include "gradloom/plan/plan.h"
+#include <chrono>
+#include <cstring>
+
+#include "gradloom/backends/cpu/executable.h"
+#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/core/host_buffer.h"
 
 namespace gradloom {
+namespace cpu {
 namespace {
+
+// Copies large feeds and results on all threads. Its callers hold the context's lock, as the pool requires.
+class CpuBuffer final : public HostBuffer {
+ public:
+  CpuBuffer(int64_t bytes, std::weak_ptr<ThreadPool> pool) : HostBuffer(bytes), pool_(std::move(pool)) {}
+
+  void write(int64_t offset, const void* source, int64_t bytes) override {
+    copy(data() + offset, static_cast<const std::byte*>(source), bytes);
+  }
+  void read(int64_t offset, void* destination, int64_t bytes) const override {
+    copy(static_cast<std::byte*>(destination), data() + offset, bytes);
+  }
+
+ private:
+  static constexpr int64_t kSharedCopyBytes = 512 << 10;
+
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const {
+    if (bytes == 0) return;
+    const bool overlaps = std::less()(to, from + bytes) && std::less()(from, to + bytes);
+    const auto pool = bytes >= kSharedCopyBytes && !overlaps ? pool_.lock() : nullptr;
+    if (!pool) return static_cast<void>(std::memmove(to, from, bytes));
+    const int64_t piece = round_up(ceil_div(bytes, pool->threads()), 64 << 10);
+    pool->run(ceil_div(bytes, piece), [&](int64_t task, int) {
+      std::memcpy(to + task * piece, from + task * piece, std::min(piece, bytes - task * piece));
+    });
+  }
+
+  std::weak_ptr<ThreadPool> pool_;
+};
 
 class CpuBackend final : public Backend {
  public:
+  explicit CpuBackend(const Setting& setting)
+      : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
+    target_.takes_epilogue = [this](const Step& step) { return takes_epilogue(step, setting_); };
+    target_.packed_bytes = [this](const Step& step) { return packed_bytes(step, setting_); };
+    target_.lanes = setting.threads;
+    target_.cache_bytes = core_cache_bytes();
+  }
+
   std::string name() const override { return "cpu"; }
   const Target& target() const override { return target_; }
-  std::shared_ptr<Buffer> allocate(int64_t bytes) override { return plain_->allocate(bytes); }
-  std::unique_ptr<Executable> prepare(const Plan& plan) override { return plain_->prepare(plan); }
+  std::shared_ptr<Buffer> allocate(int64_t bytes) override { return std::make_shared<CpuBuffer>(bytes, pool_); }
+  std::unique_ptr<Executable> prepare(const Plan& plan) override { return make_executable(plan, setting_, pool_); }
 
  private:
+  Setting setting_;
+  std::shared_ptr<ThreadPool> pool_;
   Target target_;
-  std::shared_ptr<Backend> plain_ = make_reference_backend();
 };
 
-}  // namespace
+int checked_threads(int threads) {
+  if (threads < 0 || threads > kMaxThreads) fail("threads must be from 1 to ", kMaxThreads, ", not ", threads);
+  return threads ? threads : default_thread_count();
+}
 
-std::shared_ptr<Backend> make_cpu_backend(const CpuOptions&) { return std::make_shared<CpuBackend>(); }
-std::vector<std::string> available_isas() { return {"baseline"}; }
-std::string default_isa() { return "baseline"; }
-int default_thread_count() { return 1; }
+}  // namespace
+}  // namespace cpu
+
+std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
+  const cpu::Kernels& kernels = cpu::kernels_named(options.isa.empty() ? default_isa() : options.isa);
+  return std::make_shared<cpu::CpuBackend>(
+      cpu::Setting{kernels, cpu::checked_threads(options.threads), options.fast_math});
+}
+
+double measure_fma_peak(int threads) {
+  const cpu::Kernels& kernels = cpu::kernels_named(default_isa());
+  ThreadPool pool(cpu::checked_threads(threads));
+  double best = 0;
+  for (int attempt = 0; attempt < 10; ++attempt) {
+    std::vector<double> operations(pool.threads());
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(pool.threads(), [&](int64_t task, int) { operations[task] = kernels.spin_fma(10'000'000); });
+    const std::chrono::duration<double, std::nano> elapsed = std::chrono::steady_clock::now() - start;
+    best = std::max(best, operations[0] * pool.threads() / elapsed.count());
+  }
+  return best;
+}
 
 }  // namespace gradloom

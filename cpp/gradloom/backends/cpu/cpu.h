@@ -5,6 +5,8 @@
 
 namespace gradloom {
 
+inline constexpr int kMaxThreads = 1024;
+
 struct CpuOptions {
   int threads = 0;         // 0 means default_thread_count().
   bool fast_math = false;  // Allows Winograd convolution.
@@ -19,5 +21,7 @@ std::vector<std::string> available_isas();
 std::string default_isa();
 // The cores that the affinity mask and the container's quota leave to this process.
 int default_thread_count();
+// The GFLOP/s of bare multiply-adds on this many threads: the ceiling for any product.
+double measure_fma_peak(int threads);
 
 }  // namespace gradloom

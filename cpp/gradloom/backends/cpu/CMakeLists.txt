@@ -1,0 +1,28 @@
+option(GRADLOOM_WIDE_VECTORS "Add the instruction set 'wide': the kernels at AVX-512's width, for any CPU to test" OFF)
+
+# Compiles the kernels once more, for vectors of `bytes`. Any further arguments are compiler flags.
+function(gradloom_add_isa name bytes)
+  add_library(gradloom_${name} OBJECT isa/kernels.cpp)
+  target_compile_features(gradloom_${name} PRIVATE cxx_std_20)
+  target_include_directories(gradloom_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
+  target_compile_definitions(gradloom_${name} PRIVATE GRADLOOM_ISA=${name} GRADLOOM_VECTOR_BYTES=${bytes})
+  target_compile_options(gradloom_${name} PRIVATE
+    -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -Wno-psabi
+    $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-loop-distribute-patterns> ${ARGN})
+  set_target_properties(gradloom_${name} PROPERTIES UNITY_BUILD OFF)
+  target_sources(gradloom PRIVATE $<TARGET_OBJECTS:gradloom_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  gradloom_add_isa(neon 16)
+else()
+  gradloom_add_isa(baseline 16)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  gradloom_add_isa(avx2 32 -mavx2 -mfma)
+  gradloom_add_isa(avx512 64 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()
+if(GRADLOOM_WIDE_VECTORS)
+  gradloom_add_isa(wide 64 -O1)
+  target_compile_definitions(gradloom PRIVATE GRADLOOM_WIDE_VECTORS)
+endif()

@@ -1,0 +1,129 @@
+#include "gradloom/backends/cpu/blocking.h"
+
+#include <cmath>
+
+#include "gradloom/backends/cpu/machine.h"
+
+namespace gradloom::cpu {
+namespace {
+
+int64_t tune(const char* name, int64_t value) {
+  const char* v = getenv(name);
+  return v ? atoll(v) : value;
+}
+
+// The size of the blocks when `total` is cut evenly into multiples of `unit` of about `limit` at most.
+int64_t even_block(int64_t total, int64_t limit, int64_t unit) {
+  total = std::max<int64_t>(total, 1);
+  return round_up(ceil_div(total, ceil_div(total, std::max(limit, unit))), unit);
+}
+
+// Picks the shares with which the last thread finishes first, by a rough model in cycles.
+void share_out(Blocking& blocking, const ProductForm& form, const Panels& panels, const Setting& setting,
+               bool may_split_depth) {
+  const int64_t matrices = form.c_items.count() * std::ssize(form.parts),
+                strips = ceil_div(form.rows(), panels.tile_rows);
+  const double per_product = (form.is_channelwise ? 1.0 : 0.5) / panels.kernels.width;
+  const double per_b = blocking.b_source == Source::PackedPerBlock ? (form.b_column_stride == 1 ? 0.5 : 0.8) : 0.15;
+  const auto task_cycles = [&](int64_t row_shares, int64_t column_shares, int64_t depth_shares) {
+    const auto rows = static_cast<double>(ceil_div(form.rows(), row_shares)),
+               depth = static_cast<double>(ceil_div(form.depth(), depth_shares));
+    const auto columns = static_cast<double>(ceil_div(panels.count, column_shares) * panels.width);
+    return rows * columns * (depth + 8) * per_product + depth * (columns * per_b + rows * 0.3) + 500;
+  };
+  const int64_t wanted = task_count(setting, task_cycles(1, 1, 1) * static_cast<double>(matrices));
+  blocking.is_serial = wanted == 1;
+  const int64_t threads = std::min(wanted, setting.threads),
+                most = ceil_div(wanted, matrices) * (matrices % threads ? 2 : 1);
+  double best = INFINITY;
+  for (int64_t depth_shares = 1;
+       depth_shares <= (may_split_depth ? std::clamp<int64_t>(form.depth() / 128, 1, threads) : 1); ++depth_shares) {
+    for (int64_t row_shares = 1; row_shares <= std::min(strips, most / depth_shares); ++row_shares) {
+      for (int64_t column_shares = 1; column_shares <= std::min(panels.count, most / depth_shares / row_shares);
+           ++column_shares) {
+        const int64_t rounds = ceil_div(matrices * row_shares * column_shares * depth_shares, threads);
+        double cycles = static_cast<double>(rounds) * task_cycles(row_shares, column_shares, depth_shares);
+        // Threads never run equally fast, and with smaller tasks less is left waiting for the slowest.
+        if (threads > 1) cycles *= 1 + 0.01 * tune("GL_IMB", 6) / static_cast<double>(rounds);
+        if (depth_shares > 1)
+          cycles += 3000 + static_cast<double>(form.rows() * form.columns * (depth_shares + 1) / threads);
+        if (cycles >= best) continue;
+        best = cycles;
+        blocking.row_shares = row_shares;
+        blocking.column_shares = column_shares;
+        blocking.depth_shares = depth_shares;
+      }
+    }
+  }
+}
+
+Source source_of_b(const ProductForm& form, const Panels& panels, bool is_packed) {
+  if (is_packed) return Source::PackedBefore;
+  const bool is_a_panel = form.parts.size() == 1 && form.b_column_stride == 1 && form.columns == panels.width &&
+                          form.parts[0].b_depth.stride() == panels.width;
+  return is_a_panel || form.is_channelwise ? Source::InPlace : Source::PackedPerBlock;
+}
+
+// Copying a pays only where many panels reuse it, and where it would be read against the grain of the cache.
+Blocking::Left packing_of_a(const ProductForm& form, int64_t panels_per_block) {
+  const ProductForm::Part& part = form.parts[0];
+  if (form.is_channelwise) return Blocking::Left::InPlace;
+  if (part.a_rows.inner_stride() == 1 && std::abs(part.a_depth.inner_stride()) >= 16 &&
+      panels_per_block >= tune("GL_PA", 4))
+    return Blocking::Left::Strips;
+  const bool rows_share_cache_sets =
+      part.a_rows.stride() && part.a_rows.inner_stride() % tune("GL_PS", 1024) == 0 && part.a_depth.stride() == 1;
+  return form.parts.size() == 1 && rows_share_cache_sets && panels_per_block >= 8 ? Blocking::Left::Rows
+                                                                                  : Blocking::Left::InPlace;
+}
+
+}  // namespace
+
+Panels::Panels(const ProductForm& form, const Kernels& preferred)
+    : kernels(form.columns <= preferred.width / 2 ? narrower(preferred) : preferred) {
+  const int64_t needed = ceil_div(form.columns, kernels.width);
+  vectors = needed <= kernels.most_tile_vectors ? needed : ceil_div(needed, ceil_div(needed, kernels.tile_vectors));
+  width = vectors * kernels.width;
+  count = ceil_div(form.columns, width);
+  tile_rows = form.is_channelwise ? 7 : kernels.tile_rows[vectors - 1];
+}
+
+Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting& setting, bool b_is_packed,
+                   bool buffers_sums, bool may_split_depth)
+    : b_source(source_of_b(form, panels, b_is_packed)) {
+  share_out(*this, form, panels, setting, may_split_depth && form.parts.size() == 1 && form.c_items.count() == 1);
+  const int64_t cache_floats = core_cache_bytes() / 4,
+                rows = round_up(ceil_div(ceil_div(form.rows(), panels.tile_rows), row_shares), 1) * panels.tile_rows;
+  const int64_t columns = ceil_div(panels.count, column_shares) * panels.width;
+  int64_t depth = 0;
+  for (const ProductForm::Part& part : form.parts)
+    depth = std::max(depth, ceil_div(part.a_depth.count(), depth_shares));
+
+  // A panel of b is to stay in level 1 while the rows of a block of a pass by from level 2.
+  block_depth =
+      even_block(depth, form.is_channelwise ? 64 : std::max<int64_t>(tune("GL_KC", 6144) / panels.width, 256), 8);
+  int64_t row_limit = panels.count == 1 || form.is_channelwise
+                          ? 960
+                          : std::min<int64_t>(cache_floats * tune("GL_MC", 6) / 16 / block_depth, 240);
+  // Where all of b is near, short blocks write c in long runs.
+  if (panels.count > 1 && !form.is_channelwise && depth <= block_depth && depth * columns <= cache_floats / 4)
+    row_limit = tune("GL_SM", 48);
+  int64_t column_limit = columns;
+  if (b_source == Source::PackedPerBlock)
+    column_limit = std::max<int64_t>(cache_floats * tune("GL_NC", 4) / 4 / block_depth, 512);
+  if (b_source == Source::PackedPerBlock && rows <= row_limit && depth > 64)
+    column_limit = form.b_column_stride == 1 ? tune("GL_N1", 128) : tune("GL_N2", 64);
+  if (buffers_sums) {
+    column_limit = std::min(column_limit, std::clamp<int64_t>(cache_floats / 2 / block_depth, 256, 1024));
+    if (depth <= 64) row_limit = std::min(row_limit, tune("GL_EB", 8192) / std::min(column_limit, columns));
+  }
+  block_columns = even_block(columns, column_limit, panels.width);
+  block_rows = even_block(rows, row_limit, panels.tile_rows);
+  // Rows share a packed block of b, unless their unfinished sums would outgrow the scratch memory.
+  span_rows = b_source != Source::PackedPerBlock    ? block_rows
+              : buffers_sums && depth > block_depth ? even_block(rows, 600, block_rows)
+                                                    : rows;
+  a_packing = packing_of_a(form, block_columns / panels.width);
+}
+
+}  // namespace gradloom::cpu

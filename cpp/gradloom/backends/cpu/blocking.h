@@ -1,0 +1,33 @@
+// How a product is cut up: among threads, for the caches, and into tiles of registers.
+#pragma once
+
+#include "gradloom/backends/cpu/product_form.h"
+
+namespace gradloom::cpu {
+
+// Packed b is panels of [depth][width], one after another. It depends on the number of columns alone.
+struct Panels {
+  Panels(const ProductForm& form, const Kernels& preferred);
+
+  const Kernels& kernels;
+  int64_t vectors, width, count;
+  int64_t tile_rows;
+};
+
+enum class Source { InPlace, PackedBefore, PackedPerBlock };
+
+struct Blocking {
+  // With `buffers_sums`, the sums go to scratch memory, for an epilogue that is a map.
+  Blocking(const ProductForm& form, const Panels& panels, const Setting& setting, bool b_is_packed, bool buffers_sums,
+           bool may_split_depth);
+
+  // Each matrix becomes this many tasks.
+  int64_t row_shares = 1, column_shares = 1, depth_shares = 1;
+  bool is_serial;
+  // A task works through blocks of these sizes. `span_rows` are finished before the next ones are begun.
+  int64_t span_rows, block_rows, block_columns, block_depth;
+  Source b_source;
+  enum class Left { InPlace, Strips, Rows } a_packing = Left::InPlace;
+};
+
+}  // namespace gradloom::cpu

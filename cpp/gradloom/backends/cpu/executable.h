@@ -1,0 +1,11 @@
+// Runs a Plan's jobs: one after another on all threads, or slice by slice on a thread each.
+#pragma once
+
+#include "gradloom/backends/cpu/job.h"
+#include "gradloom/plan/plan.h"
+
+namespace gradloom::cpu {
+
+std::unique_ptr<Executable> make_executable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool);
+
+}  // namespace gradloom::cpu

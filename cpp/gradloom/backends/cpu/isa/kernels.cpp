@@ -1,0 +1,68 @@
+// Compiled once per instruction set; GRADLOOM_ISA names it.
+#include "gradloom/backends/cpu/isa/maps.h"
+#include "gradloom/backends/cpu/isa/pools.h"
+#include "gradloom/backends/cpu/isa/products.h"
+#include "gradloom/backends/cpu/isa/rows.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(isa) QUOTE(isa)
+
+namespace gradloom::cpu {
+namespace {
+
+template <int kVectors, int kRows = kTileRows[kVectors - 1]>
+constexpr void add_tiles(Kernels& kernels) {
+  if constexpr (kRows > 0) {
+    kernels.tile_rows[kVectors - 1] = kTileRows[kVectors - 1];
+    kernels.tile[kVectors - 1][kRows - 1] = tile<kRows, kVectors>;
+    add_tiles<kVectors, kRows - 1>(kernels);
+  } else if constexpr (kVectors < kMaxTileVectors) {
+    add_tiles<kVectors + 1>(kernels);
+  }
+}
+
+constexpr Kernels all_kernels() {
+  Kernels kernels{
+      .name = NAME_OF(GRADLOOM_ISA),
+      .width = kWidth,
+      .tile_vectors = kTileVectors,
+      .most_tile_vectors = kMostTileVectors,
+      .channelwise = channelwise,
+      .skinny_by_rows = skinny_by_rows,
+      .skinny_by_dots = skinny_by_dots,
+      .pack_panels = pack_panels,
+      .pack_strips = pack_strips,
+      .float_maps = kFloatMaps,
+      .integer_maps = kIntegerMaps,
+      .float_folds = kFloatFolds,
+      .integer_folds = kIntegerFolds,
+      .load = {convert_grid<uint8_t, float, kIsSet>, convert_grid<uint8_t, int64_t, kUnchanged>,
+               convert_grid<int32_t, int64_t, kUnchanged>, convert_grid<int64_t, int64_t, kUnchanged>,
+               convert_grid<uint16_t, float, widen_half>, convert_grid<uint16_t, float, widen_brain>, copy_floats},
+      .store = {convert_grid<float, uint8_t, kUnchanged>, convert_grid<int64_t, uint8_t, kUnchanged>,
+                convert_grid<int64_t, int32_t, kUnchanged>, convert_grid<int64_t, int64_t, kUnchanged>,
+                convert_grid<float, uint16_t, narrow_half>, convert_grid<float, uint16_t, narrow_brain>, copy_floats},
+      .max_pool = max_pool,
+      .max_pool_pick = max_pool_pick,
+      .max_pool_grad = max_pool_grad,
+      .sum_pool = sum_pool,
+      .sum_pool_grad = sum_pool_grad,
+      .softmax = softmax,
+      .log_softmax = log_softmax,
+      .standardize = standardize,
+      .label_loss = label_loss,
+      .arg_extreme = arg_extreme,
+      .random = random_floats,
+      .spin_fma = spin_fma};
+  add_tiles<1>(kernels);
+  return kernels;
+}
+
+}  // namespace
+
+namespace GRADLOOM_ISA {
+// Constant, so that no code for this instruction set runs when the library loads.
+extern constinit const Kernels kKernels = all_kernels();
+}  // namespace GRADLOOM_ISA
+
+}  // namespace gradloom::cpu

@@ -1,0 +1,265 @@
+// The loops that a map is made of: one op over a tile, folds, and copies between memory and tiles.
+#pragma once
+
+#include "gradloom/backends/cpu/isa/math.h"
+
+namespace gradloom::cpu {
+namespace {
+
+template <auto kFormula>
+void float_map(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count) {
+  const float *x = static_cast<const float*>(a.data), *y = static_cast<const float*>(b.data),
+              *z = static_cast<const float*>(c.data);
+  const int64_t x_mask = a.mask, y_mask = b.mask, z_mask = c.mask;
+  // The compiler drops the loads that a formula does not use.
+  for_each_vector(count, [&](int64_t i, auto access) INLINED {
+    access.store(static_cast<float*>(out) + i,
+                 kFormula(access.load(x + (i & x_mask)), access.load(y + (i & y_mask)), access.load(z + (i & z_mask))));
+  });
+}
+
+INLINE Vec truth(IntVec mask) { return from_bits(mask & bits_of(splat(1))); }
+
+#define FLOATS(...)                                                                     \
+  float_map<([]([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Vec c) \
+                 INLINED -> Vec { return __VA_ARGS__; })>
+
+// An op that is missing here still runs, element by element, through its formula.
+constexpr Named<MapFunction> kFloatMaps[] = {{"add", FLOATS(a + b)},
+                                             {"subtract", FLOATS(a - b)},
+                                             {"multiply", FLOATS(a * b)},
+                                             {"divide", FLOATS(a / b)},
+                                             {"a * b + c", FLOATS(a * b + c)},
+                                             {"a * b - c", FLOATS(a * b - c)},
+                                             {"c - a * b", FLOATS(c - a * b)},
+                                             {"negative", FLOATS(-a)},
+                                             {"abs", FLOATS(magnitude(a))},
+                                             {"sign", FLOATS(a > 0   ? splat(1)
+                                                             : a < 0 ? splat(-1)
+                                                                     : a)},
+                                             {"floor", FLOATS(rounded_down(a))},
+                                             {"ceil", FLOATS(rounded_up(a))},
+                                             {"round", FLOATS(nearest(a))},
+                                             {"trunc", FLOATS(truncated(a))},
+                                             {"exp", FLOATS(exponential(a))},
+                                             {"expm1", FLOATS(exponential_minus_one(a))},
+                                             {"log", FLOATS(logarithm(a))},
+                                             {"log1p", FLOATS(logarithm_of_one_plus(a))},
+                                             {"sqrt", FLOATS(square_root(a))},
+                                             {"rsqrt", FLOATS(1 / square_root(a))},
+                                             {"sin", FLOATS(sine<false>(a))},
+                                             {"cos", FLOATS(sine<true>(a))},
+                                             {"tan", FLOATS(sine<false>(a) / sine<true>(a))},
+                                             {"asin", FLOATS(angle(a, square_root((1 - a) * (1 + a))))},
+                                             {"acos", FLOATS(angle(square_root((1 - a) * (1 + a)), a))},
+                                             {"atan", FLOATS(angle(a, splat(1)))},
+                                             {"atan2", FLOATS(angle(a, b))},
+                                             {"tanh", FLOATS(hyperbolic_tangent(a))},
+                                             {"erf", FLOATS(error_function(a))},
+                                             {"sigmoid", FLOATS(logistic(a))},
+                                             {"softplus", FLOATS(soft_plus(a))},
+                                             {"relu", FLOATS(rectified(a))},
+                                             {"relu_grad", FLOATS(gated(a, b))},
+                                             {"pow", FLOATS(power(a, b))},
+                                             {"maximum", FLOATS(maximum(a, b))},
+                                             {"minimum", FLOATS(minimum(a, b))},
+                                             {"equal", FLOATS(truth(a == b))},
+                                             {"not_equal", FLOATS(truth(a != b))},
+                                             {"less", FLOATS(truth(a < b))},
+                                             {"less_equal", FLOATS(truth(a <= b))},
+                                             {"greater", FLOATS(truth(a > b))},
+                                             {"greater_equal", FLOATS(truth(a >= b))},
+                                             {"logical_not", FLOATS(truth(a == 0))},
+                                             {"logical_and", FLOATS(a * b)},
+                                             {"logical_or", FLOATS(at_least(a, b))},
+                                             {"logical_xor", FLOATS(truth(a != b))},
+                                             {"bitwise_and", FLOATS(a * b)},
+                                             {"bitwise_or", FLOATS(at_least(a, b))},
+                                             {"bitwise_xor", FLOATS(truth(a != b))},
+                                             {"where", FLOATS(a != 0 ? b : c)},
+                                             {"to bool", FLOATS(truth(a != 0))},
+                                             {nullptr, nullptr}};
+
+// Scalar loops, which the compiler vectorizes. `First` is the type of a; b and c are int64.
+template <class Out, class First, auto kFormula>
+void scalar_map(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count) {
+  const auto* x = static_cast<const First*>(a.data);
+  const auto *y = static_cast<const int64_t*>(b.data), *z = static_cast<const int64_t*>(c.data);
+  const int64_t x_mask = a.mask, y_mask = b.mask, z_mask = c.mask;
+  int64_t i = 0;
+  for (; i + kMaxWidth <= count; i += kMaxWidth) {
+    _Pragma("GCC ivdep") for (int j = 0; j < kMaxWidth; ++j) {
+      static_cast<Out*>(out)[i + j] =
+          static_cast<Out>(kFormula(x[(i & x_mask) + j], y[(i & y_mask) + j], z[(i & z_mask) + j]));
+    }
+  }
+  _Pragma("GCC unroll 1") for (; i < count; ++i) static_cast<Out*>(out)[i] =
+      static_cast<Out>(kFormula(x[i & x_mask], y[i & y_mask], z[i & z_mask]));
+}
+
+// Branch-free twins of the conversions in core/dtype.cpp.
+INLINE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+INLINE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+INLINE uint32_t choose(bool condition, uint32_t a, uint32_t b) {
+  return (a & -uint32_t{condition}) | (b & ~-uint32_t{condition});
+}
+
+INLINE float widen_half(uint16_t bits) {
+  const uint32_t size = (bits & 0x7fffu) << 13, rebased = size + (112u << 23);
+  const uint32_t subnormal = as_bits(as_float(rebased + (1u << 23)) - 0x1p-14f);
+  return as_float((bits & 0x8000u) << 16 |
+                  choose(size >= 0x7c00u << 13, size | 0x7f800000u, choose(size < 1u << 23, subnormal, rebased)));
+}
+
+INLINE uint16_t narrow_half(float value) {
+  const uint32_t size = as_bits(value) & 0x7fffffffu, subnormal = as_bits(as_float(size) + 0.5f) - 0x3f000000u;
+  const uint32_t finite =
+      choose(size < 0x38800000u, subnormal, (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13);
+  return (as_bits(value) >> 16 & 0x8000u) |
+         choose(size >= 0x47800000u, choose(size > 0x7f800000u, 0x7e00u, 0x7c00u), finite);
+}
+
+INLINE float widen_brain(uint16_t bits) { return as_float(uint32_t{bits} << 16); }
+INLINE uint16_t narrow_brain(float value) {
+  return choose(value != value, 0x7fc0u, (as_bits(value) + 0x7fffu + (as_bits(value) >> 16 & 1)) >> 16);
+}
+
+INLINE int64_t saturated(float x) {
+  return x != x ? 0 : x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : static_cast<int64_t>(x);
+}
+
+#define SCALARS(Out, First, ...)                                                                   \
+  scalar_map<Out, First,                                                                           \
+             ([]([[maybe_unused]] First a, [[maybe_unused]] int64_t b, [[maybe_unused]] int64_t c) \
+                  INLINED { return __VA_ARGS__; })>
+#define INTEGERS(...) SCALARS(int64_t, int64_t, __VA_ARGS__)
+#define COMPARISON(...) SCALARS(float, int64_t, __VA_ARGS__ ? 1.0f : 0.0f)
+
+// The ops on integers, and every conversion.
+constexpr Named<MapFunction> kIntegerMaps[] = {{"add", INTEGERS(a + b)},
+                                               {"subtract", INTEGERS(a - b)},
+                                               {"multiply", INTEGERS(a * b)},
+                                               {"maximum", INTEGERS(a > b ? a : b)},
+                                               {"minimum", INTEGERS(a < b ? a : b)},
+                                               {"equal", COMPARISON(a == b)},
+                                               {"not_equal", COMPARISON(a != b)},
+                                               {"less", COMPARISON(a < b)},
+                                               {"less_equal", COMPARISON(a <= b)},
+                                               {"greater", COMPARISON(a > b)},
+                                               {"greater_equal", COMPARISON(a >= b)},
+                                               {"where", SCALARS(int64_t, float, a != 0 ? b : c)},
+                                               {"from int64", SCALARS(float, int64_t, static_cast<double>(a))},
+                                               {"from int32", SCALARS(float, int64_t, static_cast<int32_t>(a))},
+                                               {"to int64", SCALARS(int64_t, float, saturated(a))},
+                                               {"to int32", INTEGERS(static_cast<int32_t>(a))},
+                                               {"to uint8", INTEGERS(a & 0xff)},
+                                               {"to float16", SCALARS(float, float, widen_half(narrow_half(a)))},
+                                               {"to bfloat16", SCALARS(float, float, widen_brain(narrow_brain(a)))},
+                                               {nullptr, nullptr}};
+
+template <auto kCombine>
+void float_fold(void* out, const void* in, int64_t rows, int64_t columns) {
+  const float neutral = kCombine(0);
+  for (int64_t r = 0; r < rows; ++r) {
+    const float* row = static_cast<const float*>(in) + r * columns;
+    Vec totals[4] = {splat(neutral), splat(neutral), splat(neutral), splat(neutral)};
+    int64_t start = 0;
+    for (; start + 4 * kWidth <= columns; start += 4 * kWidth) {
+      UNROLLED for (int i = 0; i < 4; ++i) totals[i] = kCombine(totals[i], load(row + start + i * kWidth));
+    }
+    Vec total = start ? kCombine(kCombine(totals[0], totals[1]), kCombine(totals[2], totals[3])) : totals[0];
+    for_each_vector(columns - start, [&](int64_t i, auto access) INLINED {
+      total = kCombine(total, access.or_else(access.load(row + start + i), neutral));
+    });
+    static_cast<float*>(out)[r] = fold_lanes(total, kCombine);
+  }
+}
+
+// Called with one number, each gives its neutral element.
+#define COMBINER(Name, neutral, ...)                                  \
+  struct Name {                                                       \
+    INLINE float operator()(int) const { return neutral; }            \
+    INLINE Vec operator()(Vec a, Vec b) const { return __VA_ARGS__; } \
+  }
+COMBINER(Sum, 0, a + b);
+COMBINER(Product, 1, a* b);
+COMBINER(Largest, -kInfinity, maximum(a, b));
+COMBINER(Smallest, kInfinity, minimum(a, b));
+
+constexpr Named<FoldFunction> kFloatFolds[] = {{"add", float_fold<Sum{}>},
+                                               {"multiply", float_fold<Product{}>},
+                                               {"maximum", float_fold<Largest{}>},
+                                               {"minimum", float_fold<Smallest{}>},
+                                               {nullptr, nullptr}};
+
+template <auto kCombine>
+void integer_fold(void* out, const void* in, int64_t rows, int64_t columns) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const int64_t* row = static_cast<const int64_t*>(in) + r * columns;
+    int64_t total = row[0];
+    for (int64_t i = 1; i < columns; ++i) total = kCombine(total, row[i]);
+    static_cast<int64_t*>(out)[r] = total;
+  }
+}
+
+#define FOLD(...) integer_fold<([](int64_t a, int64_t b) INLINED { return __VA_ARGS__; })>
+constexpr Named<FoldFunction> kIntegerFolds[] = {{"add", FOLD(a + b)},
+                                                 {"multiply", FOLD(a * b)},
+                                                 {"maximum", FOLD(a > b ? a : b)},
+                                                 {"minimum", FOLD(a < b ? a : b)},
+                                                 {nullptr, nullptr}};
+
+template <class From, class To, auto kConvert>
+void convert_grid(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
+  const int64_t in_step = from.column_stride, out_step = to.column_stride;
+  if (in_step == 1 && out_step == 1 && from.row_stride == columns && to.row_stride == columns) {
+    columns *= rows;
+    rows = 1;
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    const From* __restrict in = static_cast<const From*>(from.data) + r * from.row_stride;
+    To* __restrict out = static_cast<To*>(to.data) + r * to.row_stride;
+    if (in_step == 1 && out_step == 1) {
+      for (int64_t i = 0; i < columns; ++i) out[i] = static_cast<To>(kConvert(in[i]));
+    } else if (in_step == 0 && out_step == 1) {
+      const To value = static_cast<To>(kConvert(in[0]));
+      for (int64_t i = 0; i < columns; ++i) out[i] = value;
+    } else {
+      for (int64_t i = 0; i < columns; ++i, in += in_step, out += out_step) *out = static_cast<To>(kConvert(*in));
+    }
+  }
+}
+
+constexpr auto kUnchanged = [](auto value) INLINED { return value; };
+constexpr auto kIsSet = [](uint8_t value) INLINED { return value != 0 ? 1.0f : 0.0f; };
+
+void copy_floats(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
+  const auto* in = static_cast<const float*>(from.data);
+  auto* out = static_cast<float*>(to.data);
+  const int64_t in_row = from.row_stride, in_step = from.column_stride, out_row = to.row_stride,
+                out_step = to.column_stride;
+  if (out_step == 1 && (in_step == 1 || in_step == 0)) {
+    for (int64_t r = 0; r < rows; ++r, in += in_row, out += out_row) {
+      const Vec repeated = splat(*in);
+      if (in_step)
+        for_each_vector(columns, [&](int64_t i, auto access) INLINED { access.store(out + i, access.load(in + i)); });
+      else
+        for_each_vector(columns, [&](int64_t i, auto access) INLINED { access.store(out + i, repeated); });
+    }
+    return;
+  }
+  const bool gathers = in_row == 1 && out_step == 1, scatters = in_step == 1 && out_row == 1;
+  if (!(gathers || scatters) || rows < kWidth || columns < kWidth)
+    return convert_grid<float, float, kUnchanged>(from, to, rows, columns);
+  // The last square of each side steps back and copies some elements twice.
+  for (int64_t row = 0; row < rows; row += kWidth) {
+    for (int64_t column = 0; column < columns; column += kWidth) {
+      const int64_t r = smaller(row, rows - kWidth), c = smaller(column, columns - kWidth);
+      transpose_square(in + r * in_row + c * in_step, gathers ? in_step : in_row, out + r * out_row + c * out_step,
+                       gathers ? out_row : out_step);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gradloom::cpu

@@ -1,0 +1,94 @@
+// Kernels along contiguous rows.
+#pragma once
+
+#include "gradloom/backends/cpu/isa/maps.h"
+#include "gradloom/core/random.h"
+
+namespace gradloom::cpu {
+namespace {
+
+// The sum of term(index, access) over a row. Long rows are summed in pieces, which bounds the rounding error.
+INLINE float sum_over(int64_t columns, auto term) {
+  constexpr int64_t kPiece = 256 * kWidth;
+  Vec total{};
+  for (int64_t start = 0; start < columns; start += kPiece) {
+    Vec even{}, odd{};
+    for_each_vector(smaller(kPiece, columns - start), [&](int64_t i, auto access) INLINED {
+      const Vec sum = even + access.or_else(term(start + i, access), 0);
+      even = odd;
+      odd = sum;
+    });
+    total += even + odd;
+  }
+  return sum_lanes(total);
+}
+
+// A NaN is passed over here; it spreads through the sum that follows.
+INLINE float row_peak(const float* row, int64_t columns) {
+  Vec peak = splat(-kInfinity);
+  for_each_vector(columns, [&](int64_t i, auto access)
+                               INLINED { peak = at_least(peak, access.or_else(access.load(row + i), -kInfinity)); });
+  return fold_lanes(peak, [](Vec a, Vec b) INLINED { return at_least(a, b); });
+}
+
+INLINE float log_sum_of_exponentials(const float* row, int64_t columns, float peak) {
+  return __builtin_logf(sum_over(columns, [&](int64_t i, auto access) INLINED {
+    return exponential(access.or_else(access.load(row + i) - peak, 0));
+  }));
+}
+
+void softmax(const float* in, float* out, int64_t rows, int64_t columns, float) {
+  for (int64_t r = 0; r < rows; ++r, in += columns, out += columns) {
+    const float peak = row_peak(in, columns);
+    const float scale = 1 / sum_over(columns, [&](int64_t i, auto access) INLINED {
+                          const Vec grown = exponential(access.or_else(access.load(in + i) - peak, 0));
+                          access.store(out + i, grown);
+                          return grown;
+                        });
+    for_each_vector(columns,
+                    [&](int64_t i, auto access) INLINED { access.store(out + i, access.load(out + i) * scale); });
+  }
+}
+
+void log_softmax(const float* in, float* out, int64_t rows, int64_t columns, float) {
+  for (int64_t r = 0; r < rows; ++r, in += columns, out += columns) {
+    const float peak = row_peak(in, columns), shift = log_sum_of_exponentials(in, columns, peak);
+    for_each_vector(columns,
+                    [&](int64_t i, auto access) INLINED { access.store(out + i, access.load(in + i) - peak - shift); });
+  }
+}
+
+float label_loss(const float* row, int64_t columns, int64_t label) {
+  const float peak = row_peak(row, columns);
+  return log_sum_of_exponentials(row, columns, peak) - (row[label] - peak);
+}
+
+void standardize(const float* in, float* out, int64_t rows, int64_t columns, float epsilon) {
+  const auto count = static_cast<float>(columns);
+  for (int64_t r = 0; r < rows; ++r, in += columns, out += columns) {
+    const float mean = sum_over(columns, [&](int64_t i, auto access) INLINED { return access.load(in + i); }) / count;
+    const float squares = sum_over(columns, [&](int64_t i, auto access) INLINED {
+      const Vec centered = access.load(in + i) - mean;
+      return centered * centered;
+    });
+    const float scale = 1 / __builtin_sqrtf(squares / count + epsilon);
+    for_each_vector(
+        columns, [&](int64_t i, auto access) INLINED { access.store(out + i, (access.load(in + i) - mean) * scale); });
+  }
+}
+
+int64_t arg_extreme(const float* row, int64_t columns, bool largest) {
+  float extreme;
+  (largest ? float_fold<Largest{}> : float_fold<Smallest{}>)(&extreme, row, 1, columns);
+  int64_t i = 0;
+  while (i + kWidth <= columns && !any_lane((load(row + i) == extreme) | (load(row + i) != load(row + i)))) i += kWidth;
+  while (row[i] != extreme && row[i] == row[i]) ++i;
+  return i;
+}
+
+void random_floats(float* out, uint64_t key, int64_t first, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) out[i] = random_unit(key, first + i);
+}
+
+}  // namespace
+}  // namespace gradloom::cpu

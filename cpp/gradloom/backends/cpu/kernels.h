@@ -1,0 +1,121 @@
+// The kernels that are compiled once per instruction set. They work on raw pointers and know nothing of plans.
+//
+// The kernels' source includes this header, so it holds no inline function: the linker could pick a copy that was
+// compiled for an instruction set which the machine lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gradloom::cpu {
+
+inline constexpr int kMaxWidth = 16, kMaxTileRows = 10, kMaxTileVectors = 4;
+
+// What happens to a product's sums before they are stored, in this order. Null parts are skipped.
+struct Finish {
+  const float* addend = nullptr;  // Laid out like the output, which it may be.
+  const float* bias = nullptr;    // One per column.
+  bool relu = false;
+  const float* gate = nullptr;  // Laid out like the output; zeroes it where this is not positive.
+};
+
+// c[c_rows[m] + n] = sum over k of a[a_rows[m] + a_depth[k]] * b[k * b_stride + n]. The offset tables make one kernel
+// serve plain and transposed matrices and every kind of convolution, with no copy of the patches.
+struct Block {
+  const float* a;
+  const int64_t *a_rows, *a_depth;
+  const float* b;
+  int64_t b_stride;
+  const int64_t* b_depth;  // Channelwise only, in place of b_stride.
+  float* c;
+  const int64_t* c_rows;
+  int64_t rows, columns, depth;
+  Finish finish;
+  // What the next call will need from far memory: this advances by the step for every four steps of depth.
+  const char* prefetch;
+  int64_t prefetch_step;
+};
+
+// A matrix of any element type; strides count elements.
+struct Grid {
+  void* data;
+  int64_t row_stride, column_stride;
+};
+
+// Neighbouring pooling windows with the same taps. Offsets count floats within one image.
+struct WindowRun {
+  int64_t image_offset, pooled_offset, windows;
+  const int64_t* taps;
+  int64_t tap_count;
+};
+
+struct Pooling {
+  const WindowRun* runs;
+  int64_t run_count, channels, window_step;
+  bool accumulates;  // In a gradient: windows overlap or leave gaps, and the output starts as zeros.
+  float scale;
+};
+
+// A value of a map. Element i is at index i & mask, so a mask of 0 repeats one vector.
+struct Lane {
+  const void* data;
+  int64_t mask;
+};
+
+// Floats and booleans are held as float32, and integers as int64.
+using MapFunction = void (*)(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count);
+using CopyFunction = void (*)(const Grid& from, const Grid& to, int64_t rows, int64_t columns);
+// Folds each of `rows` rows, which follow each other, to one element.
+using FoldFunction = void (*)(void* out, const void* in, int64_t rows, int64_t columns);
+using RowFunction = void (*)(const float* in, float* out, int64_t rows, int64_t columns, float epsilon);
+
+template <class Function>
+struct Named {
+  const char* name;  // Null ends a list.
+  Function function;
+};
+
+struct Kernels {
+  const char* name;
+  int width;  // Floats in a vector.
+
+  // tile[v - 1][r - 1] computes a block of at most v vectors of columns, whose rows are a multiple of r.
+  int tile_vectors, most_tile_vectors;  // The usual panel, and the widest that may cover a narrow matrix alone.
+  int tile_rows[kMaxTileVectors];       // The largest r for each v.
+  void (*tile[kMaxTileVectors][kMaxTileRows])(const Block&);
+  // As a tile, but each column has its own a: a[a_rows[m] + a_depth[k] + n].
+  void (*channelwise)(const Block&);
+  // Products with few rows, on unpacked matrices. The first wants b's rows contiguous; the second a's rows and
+  // b's columns. Both overwrite c.
+  void (*skinny_by_rows)(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth);
+  void (*skinny_by_dots)(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth);
+  // Copies b[b_depth[k] + n * column_stride] to panels of [depth][panel_width], `panel_stride` apart, padded with
+  // zeros.
+  void (*pack_panels)(float* out, int64_t panel_stride, int64_t panel_width, const float* b, const int64_t* b_depth,
+                      int64_t column_stride, int64_t depth, int64_t columns);
+  // Copies a[a_rows[m] + a_depth[k]] to strips of [depth][strip_rows], `strip_stride` apart. It may write one vector
+  // past each strip.
+  void (*pack_strips)(float* out, int64_t strip_stride, int64_t strip_rows, const float* a, const int64_t* a_rows,
+                      const int64_t* a_depth, int64_t rows, int64_t depth);
+
+  const Named<MapFunction>*float_maps, *integer_maps;
+  const Named<FoldFunction>*float_folds, *integer_folds;
+  // By DType: from memory to the way that a map holds values, and back.
+  CopyFunction load[7], store[7];
+
+  void (*max_pool)(const Pooling&, const float* images, float* pooled);
+  void (*max_pool_pick)(const Pooling&, const float* values, const float* images, float* pooled);
+  void (*max_pool_grad)(const Pooling&, const float* pooled, const float* images, float* out);
+  void (*sum_pool)(const Pooling&, const float* images, float* pooled);
+  void (*sum_pool_grad)(const Pooling&, const float* pooled, float* out);
+
+  RowFunction softmax, log_softmax, standardize;
+  // Minus one row's log-softmax at `label`.
+  float (*label_loss)(const float* row, int64_t columns, int64_t label);
+  int64_t (*arg_extreme)(const float* row, int64_t columns, bool largest);
+  void (*random)(float* out, uint64_t key, int64_t first, int64_t count);
+  // Runs nothing but independent multiply-adds, and returns the number of floating-point operations.
+  double (*spin_fma)(int64_t iterations);
+};
+
+}  // namespace gradloom::cpu

@@ -1,0 +1,284 @@
+#include "gradloom/backends/cpu/product_form.h"
+
+#include <numeric>
+
+#include "gradloom/ops/convolution.h"
+#include "gradloom/ops/matmul.h"
+
+namespace gradloom::cpu {
+namespace {
+
+using Loop = Offsets::Loop;
+
+constexpr int64_t kLargestTable = 16 << 10;
+
+void describe_matmul(ProductForm& form, const Step& step) {
+  const Layout &a = step.inputs[0].layout, &b = step.inputs[1].layout, c = Layout::row_major(step.shape());
+  const int64_t row = a.rank() - 2, column = row + 1;
+  const auto along = [](const Layout& layout, int64_t first, int64_t end) {
+    std::vector<Loop> loops;
+    for (int64_t axis = first; axis < end; ++axis) loops.push_back({layout.shape[axis], layout.strides[axis]});
+    return Offsets(loops);
+  };
+  form.parts = {{along(a, row, column), along(a, column, column + 1), along(b, row, column), along(c, row, column)}};
+  form.columns = b.shape[column];
+  form.b_column_stride = form.columns > 1 ? b.strides[column] : 1;
+  form.a_items = along(a, 0, row);
+  form.b_items = along(b, 0, row);
+  form.c_items = along(c, 0, row);
+}
+
+// The sizes of a forward convolution, whichever of its three products is wanted.
+struct Convolution {
+  Convolution(const Step& step, const Shape& images, const Shape& results)
+      : window(Window::of(step.attrs)),
+        groups(step.attrs.one("groups")),
+        batch(images[0]),
+        inputs(images[1]),
+        outputs(results[1]),
+        size{images[2], images[3]},
+        result_size{results[2], results[3]},
+        is_depthwise(groups > 1 && groups == inputs && groups == outputs) {}
+
+  int64_t group_inputs() const { return inputs / groups; }
+  int64_t group_outputs() const { return outputs / groups; }
+
+  PaddedImages padded_input() const {
+    const auto padded = [&](int axis) {
+      return std::max(window.before[axis] + size[axis],
+                      (result_size[axis] - 1) * window.stride[axis] + window.span(axis));
+    };
+    return {batch, size[0], size[1], inputs, window.before[0], window.before[1], padded(0), padded(1)};
+  }
+
+  Offsets window_corners(const PaddedImages& x) const {
+    return {{{batch, x.image_size()},
+             {result_size[0], window.stride[0] * x.row_size()},
+             {result_size[1], window.stride[1] * inputs}}};
+  }
+
+  Offsets within_window(const PaddedImages& x) const {
+    return {{{window.kernel[0], window.dilation[0] * x.row_size()},
+             {window.kernel[1], window.dilation[1] * inputs},
+             {group_inputs(), 1}}};
+  }
+
+  Offsets result_rows() const { return {{{batch * result_size[0] * result_size[1], outputs}}}; }
+  Offsets filter_rows() const { return {{{window.kernel[0] * window.kernel[1] * group_inputs(), outputs}}}; }
+
+  void set_groups(ProductForm& form, int64_t a_channels, int64_t c_channels) const {
+    form.is_channelwise = is_depthwise;
+    form.is_grouped = groups > 1 && !is_depthwise;
+    form.columns = is_depthwise ? groups : c_channels;
+    if (!form.is_grouped) return;
+    form.a_items = {{{groups, a_channels}}};
+    form.b_items = {{{groups, group_outputs()}}};
+    form.c_items = {{{groups, c_channels}}};
+  }
+
+  Window window;
+  int64_t groups, batch, inputs, outputs;
+  Window::Pair size, result_size;
+  bool is_depthwise;
+};
+
+void describe_conv(ProductForm& form, const Step& step) {
+  const Convolution conv(step, step.inputs[0].layout.shape, step.shape());
+  const PaddedImages& x = form.padding.emplace(conv.padded_input());
+  form.parts = {{conv.window_corners(x), conv.within_window(x), conv.filter_rows(), conv.result_rows()}};
+  conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
+}
+
+void describe_filter_grad(ProductForm& form, const Step& step) {
+  const Convolution conv(step, step.inputs[0].layout.shape, step.inputs[1].layout.shape);
+  const PaddedImages& x = form.padding.emplace(conv.padded_input());
+  form.parts = {{conv.within_window(x), conv.window_corners(x), conv.result_rows(), conv.filter_rows()}};
+  conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
+}
+
+// Along one axis, the input positions phase, phase + stride, ... all meet the same taps, which are evenly spaced. The
+// i-th such position and t-th such tap meet result first_result + i - t * result_step.
+struct Phase {
+  int64_t phase, positions, first_tap = 0, taps = 0, tap_step, first_result = 0, result_step;
+};
+
+std::vector<Phase> phases_of(const Convolution& conv, int axis) {
+  const int64_t stride = conv.window.stride[axis], dilation = conv.window.dilation[axis],
+                common = std::gcd(stride, dilation);
+  std::vector<Phase> phases;
+  for (int64_t start = 0; start < std::min(stride, conv.size[axis]); ++start) {
+    Phase& phase = phases.emplace_back(Phase{.phase = start,
+                                             .positions = ceil_div(conv.size[axis] - start, stride),
+                                             .tap_step = stride / common,
+                                             .result_step = dilation / common});
+    for (int64_t tap = conv.window.kernel[axis] - 1; tap >= 0; --tap) {
+      const int64_t reach = start + conv.window.before[axis] - tap * dilation;
+      if (reach % stride != 0) continue;
+      phase.first_tap = tap;
+      phase.first_result = reach / stride;
+      ++phase.taps;
+    }
+  }
+  return phases;
+}
+
+void describe_input_grad(ProductForm& form, const Step& step) {
+  const Convolution conv(step, step.shape(), step.inputs[0].layout.shape);
+  const std::vector<Phase> phases[] = {phases_of(conv, 0), phases_of(conv, 1)};
+  Window::Pair before{}, end = conv.result_size;
+  for (int axis = 0; axis < 2; ++axis) {
+    for (const Phase& phase : phases[axis]) {
+      if (phase.taps == 0) continue;
+      before[axis] = std::max(before[axis], (phase.taps - 1) * phase.result_step - phase.first_result);
+      end[axis] = std::max(end[axis], phase.first_result + phase.positions);
+    }
+  }
+  const PaddedImages& g =
+      form.padding.emplace(PaddedImages{conv.batch, conv.result_size[0], conv.result_size[1], conv.outputs, before[0],
+                                        before[1], before[0] + end[0], before[1] + end[1]});
+  const int64_t tap_size = conv.group_inputs() * conv.outputs, tap_row = conv.window.kernel[1] * tap_size,
+                image_row = conv.size[1] * conv.inputs;
+  for (const Phase& y : phases[0]) {
+    for (const Phase& x : phases[1]) {
+      form.parts.push_back(
+          {{{{conv.batch, g.image_size()}, {y.positions, g.row_size()}, {x.positions, conv.outputs}},
+            (y.first_result + g.top) * g.row_size() + (x.first_result + g.left) * conv.outputs},
+           {{{y.taps, -y.result_step * g.row_size()},
+             {x.taps, -x.result_step * conv.outputs},
+             {conv.group_outputs(), 1}}},
+           {{{y.taps, y.tap_step * tap_row}, {x.taps, x.tap_step * tap_size}, {conv.group_outputs(), 1}},
+            y.first_tap * tap_row + x.first_tap * tap_size},
+           {{{conv.batch, conv.size[0] * image_row},
+             {y.positions, conv.window.stride[0] * image_row},
+             {x.positions, conv.window.stride[1] * conv.inputs}},
+            y.phase * image_row + x.phase * conv.inputs}});
+    }
+  }
+  form.b_column_stride = conv.outputs;
+  conv.set_groups(form, conv.group_outputs(), conv.group_inputs());
+}
+
+}  // namespace
+
+Offsets::Offsets(const std::vector<Loop>& loops, int64_t base) : base_(base) {
+  for (const Loop& loop : loops) {
+    count_ *= loop.count;
+    if (loop.count == 1) continue;
+    if (!loops_.empty() && loops_.back().stride == loop.count * loop.stride)
+      loops_.back() = {loops_.back().count * loop.count, loop.stride};
+    else
+      loops_.push_back(loop);
+  }
+  if (loops_.empty()) loops_.push_back({1, 1});
+}
+
+std::optional<int64_t> Offsets::stride() const {
+  return loops_.size() == 1 ? std::optional(inner_stride()) : std::nullopt;
+}
+
+int64_t Offsets::at(int64_t index) const {
+  int64_t offset = base_;
+  for (auto loop = loops_.rbegin(); index > 0; index /= (loop++)->count) offset += index % loop->count * loop->stride;
+  return offset;
+}
+
+const int64_t* Offsets::range(int64_t first, int64_t count, int64_t* room) const {
+  if (!table_.empty()) return table_.data() + first;
+  const auto [inner_count, stride] = loops_.back();
+  for (int64_t done = 0; done < count;) {
+    const int64_t end = std::min(count, done + inner_count - (first + done) % inner_count);
+    for (int64_t offset = at(first + done); done < end; offset += stride) room[done++] = offset;
+  }
+  return room;
+}
+
+void Offsets::tabulate() {
+  if (count_ > kLargestTable) return;
+  Ints table(count_);
+  range(0, count_, table.data());
+  table_ = std::move(table);
+}
+
+void PaddedImages::fill(const Kernels& kernels, const float* images, float* padded, int64_t first, int64_t end) const {
+  const CopyFunction copy = kernels.load[static_cast<int>(DType::Float32)];
+  const int64_t length = width * channels, gap = row_size() - length, corner = top * row_size() + left * channels;
+  float zero = 0;
+  const auto clear = [&](float* start, int64_t rows, int64_t count) {
+    copy({&zero, 0, 0}, {start, row_size(), 1}, rows, count);
+  };
+  for (int64_t image = first / height; image * height < end; ++image) {
+    const int64_t from = std::max<int64_t>(first - image * height, 0), to = std::min(end - image * height, height);
+    float* const start = padded + image * image_size();
+    float* const rows = start + corner + from * row_size();
+    const bool is_last = to == height;
+    if (from == 0) clear(start, 1, corner);
+    copy({const_cast<float*>(images) + (image * height + from) * length, length, 1}, {rows, row_size(), 1}, to - from,
+         length);
+    clear(rows + length, to - from - is_last, gap);
+    const int64_t data_end = corner + (height - 1) * row_size() + length;
+    if (is_last) clear(start + data_end, 1, image_size() - data_end);
+  }
+}
+
+ProductForm::ProductForm(const Step& step) {
+  if (step.kernel == &kMatmul)
+    describe_matmul(*this, step);
+  else if (step.kernel == &kConv)
+    describe_conv(*this, step);
+  else if (step.kernel == &kConvInputGrad)
+    describe_input_grad(*this, step);
+  else if (step.kernel == &kConvFilterGrad)
+    describe_filter_grad(*this, step);
+  else
+    fail("the cpu backend has no kernel for ", step.kernel->name);
+  if (padding && !padding->is_needed()) padding.reset();
+}
+
+std::optional<FinishOperands> FinishOperands::of(const Step& product) {
+  FinishOperands finish;
+  if (!product.epilogue) return finish;
+  const Step& map = *product.epilogue;
+  constexpr int kFirst = 3;  // After the product's own two inputs and output.
+  const auto is_matrix = [](const Operand& operand) {
+    return operand.dtype == DType::Float32 && operand.layout.is_row_major();
+  };
+  if (map.outputs.size() != 1 || !is_matrix(map.outputs[0])) return std::nullopt;
+  finish.output = kFirst + static_cast<int>(map.inputs.size());
+  const auto applies = [&](int value, std::string_view op) {
+    return map.code[value].op && map.code[value].op->name == op;
+  };
+  const auto loaded = [&](int value) {
+    return map.code[value].kind == Instruction::Kind::Load ? map.code[value].args[0] : -1;
+  };
+  const auto is_sums = [&](int input) { return map.inputs[input].buffer == product.outputs[0].buffer; };
+
+  int value = map.results[0].value;
+  if (applies(value, "relu_grad")) {
+    const int gate = loaded(map.code[value].args[1]);
+    if (gate < 0 || is_sums(gate) || !is_matrix(map.inputs[gate]) || map.inputs[gate].buffer == map.outputs[0].buffer)
+      return std::nullopt;
+    finish.gate = kFirst + gate;
+    value = map.code[value].args[0];
+  }
+  finish.relu = applies(value, "relu");
+  int sums = -1;
+  for (std::vector<int> terms{finish.relu ? map.code[value].args[0] : value}; !terms.empty();) {
+    const int term = terms.back(), input = loaded(term);
+    terms.pop_back();
+    if (applies(term, "add")) {
+      terms.insert(terms.end(), map.code[term].args.begin(), map.code[term].args.end());
+      continue;
+    }
+    if (input < 0 || map.inputs[input].dtype != DType::Float32) return std::nullopt;
+    const Layout& layout = map.inputs[input].layout;
+    const bool is_bias = (layout.shape[0] == 1 || layout.strides[0] == 0) &&
+                         (layout.shape[1] == 1 || layout.strides[1] == 1) &&
+                         map.inputs[input].buffer != map.outputs[0].buffer && finish.bias < 0;
+    int& role = is_sums(input) ? sums : is_bias ? finish.bias : finish.addend;
+    if (role >= 0 || (&role == &finish.addend && !layout.is_row_major())) return std::nullopt;
+    role = kFirst + input;
+  }
+  return sums >= 0 ? std::optional(finish) : std::nullopt;
+}
+
+}  // namespace gradloom::cpu

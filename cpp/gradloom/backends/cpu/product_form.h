@@ -1,0 +1,79 @@
+// Every product, whether a matrix product, a convolution or one of its gradients, in one form:
+//
+//   c[c_rows[m] + n] = sum over k of a[a_rows[m] + a_depth[k]] * b[b_depth[k] + n * b_column_stride]
+#pragma once
+
+#include "gradloom/backends/cpu/job.h"
+
+namespace gradloom::cpu {
+
+// The offsets of the indices of a few nested loops, outermost first.
+class Offsets {
+ public:
+  struct Loop {
+    int64_t count, stride;
+  };
+
+  Offsets(const std::vector<Loop>& loops = {}, int64_t base = 0);
+
+  int64_t count() const { return count_; }
+  // The step between all neighbours, if there is one.
+  std::optional<int64_t> stride() const;
+  int64_t inner_stride() const { return loops_.back().stride; }
+  int64_t at(int64_t index) const;
+  // `count` offsets from `first` on: from the table if there is one, else written to `room`.
+  const int64_t* range(int64_t first, int64_t count, int64_t* room) const;
+  // Keeps all offsets, unless there are very many.
+  void tabulate();
+
+ private:
+  std::vector<Loop> loops_;
+  int64_t base_, count_ = 1;
+  Ints table_;
+};
+
+// Channels-last images with a border of zeros, which spares the kernels any test for the edge.
+struct PaddedImages {
+  int64_t batch, height, width, channels;
+  int64_t top, left, padded_height, padded_width;
+
+  bool is_needed() const { return padded_height > height || padded_width > width; }
+  int64_t row_size() const { return padded_width * channels; }
+  int64_t image_size() const { return padded_height * row_size(); }
+  // Fills the rows from `first` to `end`, counted over all unpadded images, and the border beside them.
+  void fill(const Kernels& kernels, const float* images, float* padded, int64_t first, int64_t end) const;
+};
+
+struct ProductForm {
+  // The gradient of a strided convolution's input has one part per position within a stride; others have one in all.
+  struct Part {
+    Offsets a_rows, a_depth, b_depth, c_rows;
+  };
+
+  explicit ProductForm(const Step& step);
+
+  int64_t rows() const { return parts[0].a_rows.count(); }
+  int64_t depth() const { return parts[0].a_depth.count(); }
+
+  std::vector<Part> parts;
+  int64_t columns = 0, b_column_stride = 1;
+  // Where each matrix of a batch, or each group of a convolution, starts.
+  Offsets a_items, b_items, c_items;
+  bool is_grouped = false;
+  // A depthwise convolution: a has a column per channel too.
+  bool is_channelwise = false;
+  std::optional<PaddedImages> padding;  // What a is read from, if not the first operand itself.
+};
+
+// An epilogue that the tile kernels can apply in registers, as indices into Frame::operands; -1 where a part is absent.
+struct FinishOperands {
+  int output = 2, addend = -1, bias = -1, gate = -1;
+  bool relu = false;
+
+  static std::optional<FinishOperands> of(const Step& product);
+};
+
+// Null unless the step is a matrix product with very few rows or columns, which is best done without packing.
+JobPtr skinny_product_job(const Step& step, const Setting& setting);
+
+}  // namespace gradloom::cpu

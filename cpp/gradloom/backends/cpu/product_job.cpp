@@ -1,0 +1,356 @@
+// The one blocked driver behind matrix products, convolutions and their gradients.
+#include <utility>
+
+#include "gradloom/backends/cpu/blocking.h"
+#include "gradloom/backends/cpu/map_program.h"
+
+namespace gradloom::cpu {
+namespace {
+
+struct Range {
+  int64_t first, end;
+  int64_t size() const { return end - first; }
+};
+
+// One of `shares` even pieces of `total`, cut at multiples of `unit`.
+Range share_of(int64_t total, int64_t unit, int64_t shares, int64_t share) {
+  const auto edge = [&](int64_t index) {
+    return std::min(total, Frame::share_start(ceil_div(total, unit), shares, index) * unit);
+  };
+  return shares == 1 ? Range{0, total} : Range{edge(share), edge(share + 1)};
+}
+
+// An empty range still has one block, as a product with no depth must write its zeros.
+template <class Body>
+void for_each_block(Range range, int64_t size, const Body& body) {
+  int64_t first = range.first;
+  do body(Range{first, std::min(first + size, range.end)});
+  while ((first += size) < range.end);
+}
+
+// Packed weights hold, for each part and each item in it, all panels at their full depth.
+Ints packed_part_starts(const ProductForm& form, const Panels& panels) {
+  Ints starts{0};
+  for (const ProductForm::Part& part : form.parts)
+    starts.push_back(starts.back() + form.b_items.count() * panels.count * panels.width * part.b_depth.count());
+  return starts;
+}
+
+JobPtr pack_job(const Step& step, const Setting& setting) {
+  constexpr int64_t kDepthAtOnce = 256;
+  Step product = step;
+  product.outputs[0].layout = Layout::row_major(step.attrs.list("product shape"));
+  const ProductForm form(product);
+  const Panels panels(form, setting.kernels);
+  const Ints starts = packed_part_starts(form, panels);
+  const int64_t tasks = task_count(setting, 0.5 * static_cast<double>(starts.back()));
+  return make_job([=](const Frame& frame) {
+    const int64_t per_part = form.b_items.count() * panels.count;
+    frame.for_each_range(std::ssize(form.parts) * per_part, tasks, [&](int64_t first, int64_t end, std::byte*) {
+      for (int64_t run; first < end; first += run) {
+        const int64_t part = first / per_part, panel = first % panels.count, column = panel * panels.width;
+        const Offsets& depth = form.parts[part].b_depth;
+        run = std::min(end - first, panels.count - panel);
+        float* const out = frame.operand(2) + starts[part] + first % per_part * panels.width * depth.count();
+        const float* const b =
+            frame.operand(1) + form.b_items.at(first % per_part / panels.count) + column * form.b_column_stride;
+        int64_t room[kDepthAtOnce];
+        for_each_block({0, depth.count()}, kDepthAtOnce, [&](Range k) {
+          panels.kernels.pack_panels(out + k.first * panels.width, panels.width * depth.count(), panels.width, b,
+                                     depth.range(k.first, k.size(), room), form.b_column_stride, k.size(),
+                                     std::min(run * panels.width, form.columns - column));
+        });
+      }
+    });
+  });
+}
+
+class ProductJob final : public Job {
+ public:
+  ProductJob(const Step& step, const Setting& setting)
+      : form_(step),
+        panels_(form_, setting.kernels),
+        finish_(FinishOperands::of(step)),
+        blocking_(form_, panels_, setting, step.has_packed_weights, !finish_, !step.epilogue),
+        packed_starts_(packed_part_starts(form_, panels_)),
+        sums_over_batch_(step.sums_over_batch) {
+    for (ProductForm::Part& part : form_.parts) {
+      for (Offsets* offsets : {&part.a_rows, &part.a_depth, &part.b_depth, &part.c_rows}) offsets->tabulate();
+    }
+    if (form_.padding) {
+      partial_sums_at_ = round_up(byte_size(DType::Float32, form_.padding->batch * form_.padding->image_size()), 64);
+      padding_tasks_ = task_count(setting, 0.1 * static_cast<double>(partial_sums_at_));
+    }
+    output_size_ = element_count(step.shape());
+    summing_tasks_ = task_count(setting, 0.3 * static_cast<double>(output_size_ * blocking_.depth_shares));
+    workspace_bytes = partial_sums_at_ + byte_size(DType::Float32, (blocking_.depth_shares - 1) * output_size_);
+    lay_out_scratch(step, setting);
+  }
+
+  void run(const Frame& frame) const override {
+    const float* a = frame.operand(0);
+    if (const auto& padding = form_.padding) {
+      auto* const padded = reinterpret_cast<float*>(frame.workspace);
+      frame.for_each_range(
+          padding->batch * padding->height, padding_tasks_,
+          [&](int64_t first, int64_t end, std::byte*) { padding->fill(panels_.kernels, a, padded, first, end); });
+      a = padded;
+    }
+    const int64_t tasks = form_.c_items.count() * std::ssize(form_.parts) * blocking_.row_shares *
+                          blocking_.column_shares * blocking_.depth_shares;
+    frame.for_each_range(tasks, blocking_.is_serial ? 1 : kMostTasks,
+                         [&](int64_t first, int64_t end, std::byte* scratch) {
+                           for (int64_t task = first; task < end; ++task) run_task(frame, a, task, scratch);
+                         });
+    if (blocking_.depth_shares > 1) add_partial_sums(frame);
+  }
+
+ private:
+  static constexpr int64_t kMostTasks = 4096;
+
+  // One task's matrices and scratch memory.
+  struct Task {
+    const Frame& frame;
+    const ProductForm::Part& part;
+    std::byte* scratch;
+    int64_t item;
+    const float *a, *b;
+    float* c;
+    Finish finish;
+    Range depth;
+
+    template <class Element>
+    Element* room(int64_t offset) const {
+      return reinterpret_cast<Element*>(scratch + offset);
+    }
+  };
+
+  void lay_out_scratch(const Step& step, const Setting& setting) {
+    const int64_t rows = blocking_.block_rows, depth = blocking_.block_depth, columns = blocking_.block_columns;
+    const auto take = [&](int64_t bytes) { return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64)); };
+    room_ = {take(rows * 8), take(rows * 8), take(depth * 8), take(depth * 8)};
+    if (blocking_.b_source == Source::PackedPerBlock) room_.b = take(depth * columns * 4);
+    if (blocking_.a_packing != Blocking::Left::InPlace) {
+      const bool in_strips = blocking_.a_packing == Blocking::Left::Strips;
+      const int64_t strip_rows = in_strips ? panels_.tile_rows : 1;
+      // The gap takes the overhang of packing, and keeps the rows out of each other's cache sets.
+      a_stride_ = (ceil_div(strip_rows * depth + kMaxWidth, 16) | 1) * 16;
+      room_.a = take(rows / strip_rows * a_stride_ * 4);
+      (packed_a_rows_ = Offsets({{rows / strip_rows, a_stride_}, {strip_rows, 1}})).tabulate();
+      (packed_a_depth_ = Offsets({{depth, strip_rows}})).tabulate();
+    }
+    if (finish_) return;
+    sums_stride_ = std::min(columns, form_.columns);
+    sums_rows_count_ = form_.depth() > depth ? blocking_.span_rows : rows;
+    (sums_rows_ = Offsets({{rows, sums_stride_}})).tabulate();
+    room_.sums = take(sums_rows_count_ * sums_stride_ * 4);
+    room_.epilogue = take(epilogue_.emplace(step, setting.kernels, sums_stride_, sums_stride_).scratch_bytes());
+  }
+
+  float* partial_sums(const Frame& frame, int64_t share) const {
+    return reinterpret_cast<float*>(frame.workspace + partial_sums_at_) + (share - 1) * output_size_;
+  }
+
+  void add_partial_sums(const Frame& frame) const {
+    const MapFunction add = find_named(panels_.kernels.float_maps, "add");
+    frame.for_each_range(output_size_, summing_tasks_, [&](int64_t first, int64_t end, std::byte*) {
+      const Lane total{frame.operand(2) + first, -1};
+      for (int64_t share = 1; share < blocking_.depth_shares; ++share)
+        add(frame.operand(2) + first, total, {partial_sums(frame, share) + first, -1}, total, end - first);
+    });
+  }
+
+  void run_task(const Frame& frame, const float* a, int64_t number, std::byte* scratch) const {
+    const auto digit = [&](int64_t base) { return base == 1 ? 0 : std::exchange(number, number / base) % base; };
+    // Neighbouring tasks, which one thread takes, share their rows; and a thread's parts differ in cost, not its rows.
+    const int64_t part_index = digit(std::ssize(form_.parts)), column_share = digit(blocking_.column_shares),
+                  row_share = digit(blocking_.row_shares);
+    const int64_t depth_share = digit(blocking_.depth_shares), item = number;
+    const ProductForm::Part& part = form_.parts[part_index];
+    const Range rows = share_of(part.a_rows.count(), panels_.tile_rows, blocking_.row_shares, row_share);
+    const Range columns = share_of(form_.columns, panels_.width, blocking_.column_shares, column_share);
+    if (rows.size() == 0) return;
+
+    Task task{frame,
+              part,
+              scratch,
+              item,
+              a + form_.a_items.at(item),
+              frame.operand(1),
+              nullptr,
+              {},
+              share_of(part.a_depth.count(), 1, blocking_.depth_shares, depth_share)};
+    task.b += blocking_.b_source == Source::PackedBefore
+                  ? packed_starts_[part_index] + item * panels_.count * panels_.width * part.b_depth.count()
+                  : form_.b_items.at(item);
+    if (finish_) {
+      const int64_t start = form_.c_items.at(item);
+      const auto operand = [&](int index, int64_t offset) {
+        return index < 0 ? nullptr : frame.operand(index) + offset;
+      };
+      task.c = depth_share > 0 ? partial_sums(frame, depth_share) : operand(finish_->output, start);
+      task.finish = {sums_over_batch_ && frame.accumulates ? task.c : operand(finish_->addend, start),
+                     operand(finish_->bias, form_.is_grouped ? start : 0), finish_->relu,
+                     operand(finish_->gate, start)};
+    }
+    for_each_block(rows, blocking_.span_rows, [&](Range span) {
+      for_each_block(columns, blocking_.block_columns, [&](Range n) {
+        for_each_block(task.depth, blocking_.block_depth, [&](Range k) { run_span(task, span, n, k); });
+      });
+    });
+  }
+
+  void run_span(const Task& task, Range span, Range n, Range k) const {
+    const ProductForm::Part& part = task.part;
+    const bool is_first = k.first == task.depth.first, is_last = k.end == task.depth.end;
+    const int64_t* const a_depth = part.a_depth.range(k.first, k.size(), task.room<int64_t>(room_.a_depth));
+    Block block{.b_stride = panels_.width, .depth = k.size()};
+    const int64_t panel_stride = place_b(task, n, k, block);
+    for_each_block(span, blocking_.block_rows, [&](Range m) {
+      block.rows = m.size();
+      place_a(task, m, a_depth, block);
+      if (epilogue_) {
+        block.c = task.room<float>(room_.sums) + (m.first - span.first) % sums_rows_count_ * sums_stride_;
+        block.c_rows = sums_rows_.range(0, m.size(), nullptr);
+      } else {
+        block.c = task.c + n.first;
+        block.c_rows = part.c_rows.range(m.first, m.size(), task.room<int64_t>(room_.c_rows));
+      }
+      block.finish = shifted(is_last ? task.finish : Finish{task.finish.addend}, n.first);
+      if (!is_first) block.finish.addend = block.c;
+      if (form_.is_channelwise) {
+        block.a += n.first;
+        block.columns = n.size();
+        return panels_.kernels.channelwise(block);
+      }
+      run_panels(block, n.size(), panel_stride);
+      if (epilogue_ && is_last) {
+        epilogue_->run(task.frame.operands + 3, block.c, task.item * form_.rows() + m.first, m.size(), n.first,
+                       n.size(), task.room<std::byte>(room_.epilogue));
+      }
+    });
+  }
+
+  static Finish shifted(Finish finish, int64_t columns) {
+    for (const float** pointer : {&finish.addend, &finish.bias, &finish.gate}) {
+      if (*pointer) *pointer += columns;
+    }
+    return finish;
+  }
+
+  // Points the block at its first panel, and returns the distance to the next.
+  int64_t place_b(const Task& task, Range n, Range k, Block& block) const {
+    const Offsets& depth = task.part.b_depth;
+    if (blocking_.b_source == Source::PackedBefore) {
+      block.b = task.b + n.first * depth.count() + k.first * panels_.width;
+      return panels_.width * depth.count();
+    }
+    block.b_depth = depth.range(k.first, k.size(), task.room<int64_t>(room_.b_depth));
+    if (blocking_.b_source == Source::InPlace) {
+      block.b = task.b + (form_.is_channelwise ? n.first : depth.at(k.first));
+      return 0;
+    }
+    float* const packed = task.room<float>(room_.b);
+    panels_.kernels.pack_panels(packed, panels_.width * k.size(), panels_.width,
+                                task.b + n.first * form_.b_column_stride, block.b_depth, form_.b_column_stride,
+                                k.size(), n.size());
+    block.b = packed;
+    return panels_.width * k.size();
+  }
+
+  void place_a(const Task& task, Range m, const int64_t* depth, Block& block) const {
+    block.a = task.a;
+    block.a_rows = task.part.a_rows.range(m.first, m.size(), task.room<int64_t>(room_.a_rows));
+    block.a_depth = depth;
+    if (blocking_.a_packing == Blocking::Left::InPlace) return;
+    float* const packed = task.room<float>(room_.a);
+    if (blocking_.a_packing == Blocking::Left::Strips) {
+      panels_.kernels.pack_strips(packed, a_stride_, panels_.tile_rows, task.a, block.a_rows, depth, m.size(),
+                                  block.depth);
+    } else {
+      const Grid rows{const_cast<float*>(task.a) + block.a_rows[0] + depth[0], task.part.a_rows.inner_stride(), 1};
+      panels_.kernels.load[static_cast<int>(DType::Float32)](rows, {packed, a_stride_, 1}, m.size(), block.depth);
+    }
+    block.a = packed;
+    block.a_rows = packed_a_rows_.range(0, m.size(), nullptr);
+    block.a_depth = packed_a_depth_.range(0, block.depth, nullptr);
+  }
+
+  void run_panels(Block block, int64_t columns, int64_t panel_stride) const {
+    // A last tile of very few rows would leave the multipliers idle, so the last two share their rows evenly.
+    const int64_t tile = panels_.tile_rows, rows = block.rows, rest = rows % tile;
+    const int64_t tail = rest && rows > tile ? rest + tile : rest;
+    const int64_t lower = tail > tile ? tail / 2 : tail, upper = tail - lower;
+    const std::array<std::array<int64_t, 2>, 3> groups{{{rows - tail, tile}, {upper, upper}, {lower, lower}}};
+    // The next panel is fetched evenly over this one's tiles.
+    const int64_t tiles = ceil_div(rows, tile);
+    block.prefetch_step = std::min<int64_t>(ceil_div(16 * panels_.width, tiles), 64);
+    const int64_t *const a_rows = block.a_rows, *const c_rows = block.c_rows;
+    for (int64_t column = 0; column < columns; column += panels_.width) {
+      block.columns = std::min(panels_.width, columns - column);
+      const auto& kernels =
+          panels_.kernels
+              .tile[block.columns == panels_.width ? panels_.vectors - 1 : (block.columns - 1) / panels_.kernels.width];
+      block.a_rows = a_rows;
+      block.c_rows = c_rows;
+      block.prefetch = reinterpret_cast<const char*>(block.b + panel_stride);
+      for (const auto& [count, height] : groups) {
+        if (count == 0) continue;
+        block.rows = count;
+        kernels[height - 1](block);
+        block.a_rows += count;
+        block.c_rows += count;
+        block.prefetch +=
+            (count == height ? 1 : tiles - (tail > 0) - (upper > 0)) * (block.depth / 4) * block.prefetch_step;
+      }
+      block.b += panel_stride;
+      block.c += panels_.width;
+      block.finish = shifted(block.finish, panels_.width);
+    }
+  }
+
+  ProductForm form_;
+  Panels panels_;
+  std::optional<FinishOperands> finish_;  // Without it, the epilogue is a map.
+  Blocking blocking_;
+  Ints packed_starts_;
+  bool sums_over_batch_;
+  std::optional<BlockEpilogue> epilogue_;
+  Offsets packed_a_rows_, packed_a_depth_, sums_rows_;
+  struct {
+    int64_t a_rows, c_rows, a_depth, b_depth, a = 0, b = 0, sums = 0, epilogue = 0;
+  } room_{};  // Offsets into a thread's scratch memory.
+  int64_t a_stride_ = 0, sums_stride_ = 0, sums_rows_count_ = 1, output_size_;
+  int64_t partial_sums_at_ = 0, padding_tasks_ = 1, summing_tasks_;
+};
+
+}  // namespace
+
+JobPtr product_job(const Step& step, const Setting& setting) {
+  if (step.packs_weights) return pack_job(step, setting);
+  if (JobPtr skinny = skinny_product_job(step, setting)) return skinny;
+  return std::make_unique<ProductJob>(step, setting);
+}
+
+bool takes_epilogue(const Step& product, const Setting& setting) {
+  const ProductForm form(product);
+  const bool is_sliced = product.inputs[0].batch_axis >= 0;
+  if (!is_sliced && Blocking(form, Panels(form, setting.kernels), setting, false, false, true).depth_shares > 1 &&
+      form.depth() > 8 * form.rows() && form.depth() > 8 * form.columns) {
+    return false;  // The threads have to share the depth, so no one holds a finished sum.
+  }
+  return FinishOperands::of(product) ||
+         (form.parts.size() == 1 && form.parts[0].c_rows.stride() && !form.is_grouped && !form.is_channelwise);
+}
+
+int64_t packed_bytes(const Step& product, const Setting& setting) {
+  const ProductForm form(product);
+  const Panels panels(form, setting.kernels);
+  const bool is_batch = form.b_items.count() > 1 && !form.is_grouped;
+  if (is_batch || form.is_channelwise || product.kernel->batching == Batching::Summed ||
+      skinny_product_job(product, setting))
+    return 0;
+  return byte_size(DType::Float32, packed_part_starts(form, panels).back());
+}
+
+}  // namespace gradloom::cpu

@@ -1,0 +1,172 @@
+#include "gradloom/backends/cpu/thread_pool.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace gradloom {
+namespace {
+
+// Long enough to span the Python between two training steps.
+constexpr std::chrono::microseconds kSpinTime{400};
+constexpr int kSpinsPerYield = 64;
+
+std::atomic<int> forks = 0;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A place where threads wait for a condition on atomics. They yield while they spin, as the thread that they wait for
+// may need this core.
+class Gate {
+ public:
+  template <class Condition>
+  void wait(const Condition& holds) {
+    std::chrono::steady_clock::time_point deadline{};
+    for (int spin = 1; !holds(); ++spin) {
+      relax();
+      if (spin % kSpinsPerYield != 0) continue;
+      const auto now = std::chrono::steady_clock::now();
+      if (spin == kSpinsPerYield) deadline = now + kSpinTime;
+      if (now > deadline) return sleep(holds);
+      std::this_thread::yield();
+    }
+  }
+
+  // Call after making the condition true.
+  void open() {
+    if (sleepers_ == 0) return;
+    {
+      const std::lock_guard held(mutex_);
+    }
+    wake_.notify_all();
+  }
+
+ private:
+  template <class Condition>
+  void sleep(const Condition& holds) {
+    std::unique_lock held(mutex_);
+    ++sleepers_;
+    wake_.wait(held, holds);
+    --sleepers_;
+  }
+
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace
+
+struct ThreadPool::Team {
+  // The next task in the low half, and the end in the high half. Whoever claims a task may read the job, which cannot
+  // change until that task is done; so a worker that wakes late needs no handshake.
+  struct alignas(64) Share {
+    std::atomic<uint64_t> tasks = 0;
+  };
+
+  explicit Team(int threads) : shares(threads) {
+    static const int registered [[maybe_unused]] = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+    try {
+      for (int thread = 1; thread < threads; ++thread) workers.emplace_back([this, thread] { serve(thread); });
+    } catch (const std::system_error&) {
+      // The system allows no more threads; those that exist take over the others' shares.
+    }
+  }
+
+  ~Team() {
+    stopping = true;
+    ++job_number;
+    job_posted.open();
+    for (std::thread& worker : workers) worker.join();
+  }
+
+  void serve(int thread) {
+    for (uint64_t seen = 0; !stopping;) {
+      job_posted.wait([&] { return job_number != seen || stopping; });
+      seen = job_number;
+      work(thread);
+    }
+  }
+
+  void work(int thread) {
+    int64_t done = 0;
+    for (size_t i = 0; i < shares.size(); ++i) {
+      std::atomic<uint64_t>& share = shares[(thread + i) % shares.size()].tasks;
+      for (uint64_t range = share; static_cast<uint32_t>(range) < range >> 32;) {
+        // A thief takes from the end, which leaves the owner the data that is in its cache.
+        if (!share.compare_exchange_weak(range, i == 0 ? range + 1 : range - (uint64_t{1} << 32))) continue;
+        attempt(i == 0 ? static_cast<uint32_t>(range) : (range >> 32) - 1, thread);
+        ++done;
+        range = share;
+      }
+    }
+    if (done > 0 && (unfinished -= done) == 0) job_done.open();
+  }
+
+  void attempt(int64_t task, int thread) {
+    try {
+      call(body, task, thread);
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
+  }
+
+  const int forks_at_birth = forks;
+  std::vector<Share> shares;
+  std::vector<std::thread> workers;
+  const void* body = nullptr;
+  Call call = nullptr;
+  std::exception_ptr error;
+  std::atomic<bool> failed = false, stopping = false;
+  alignas(64) std::atomic<uint64_t> job_number = 0;
+  alignas(64) std::atomic<int64_t> unfinished = 0;
+  alignas(64) Gate job_posted;
+  Gate job_done;
+};
+
+ThreadPool::ThreadPool(int threads) : threads_(threads) {}
+
+ThreadPool::~ThreadPool() { abandon_team_after_fork(); }
+
+// A child has the team's memory and none of its threads, so it can neither use nor join them.
+void ThreadPool::abandon_team_after_fork() {
+  if (team_ && team_->forks_at_birth != forks) static_cast<void>(team_.release());
+}
+
+void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
+  if (tasks > INT32_MAX) throw std::length_error("a job has more than 2**31 tasks");
+  abandon_team_after_fork();
+  if (!team_) team_ = std::make_unique<Team>(threads_);
+  Team& team = *team_;
+  team.body = body;
+  team.call = call;
+  team.unfinished = tasks;
+  const auto start_of = [&](int64_t thread) {
+    return static_cast<uint64_t>((tasks * thread + threads_ - 1) / threads_);
+  };
+  for (int thread = 0; thread < threads_; ++thread)
+    team.shares[thread].tasks.store(start_of(thread) | start_of(thread + 1) << 32, std::memory_order_release);
+  ++team.job_number;
+  team.job_posted.open();
+  team.work(0);
+  team.job_done.wait([&] { return team.unfinished == 0; });
+  if (team.failed) {
+    team.failed = false;
+    std::rethrow_exception(std::exchange(team.error, nullptr));
+  }
+}
+
+}  // namespace gradloom
