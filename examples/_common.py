@@ -136,6 +136,8 @@ def checkpoint_options(args: argparse.Namespace) -> dict[str, Any]:
         if args.resume:
             exists = args.checkpoint.exists()
             note(f"resuming from {args.checkpoint}" if exists else f"no {args.checkpoint} yet: starting afresh")
+        elif args.checkpoint.exists():
+            note(f"{args.checkpoint} will be replaced; --resume would continue from it")
     return {name: getattr(args, name) for name in ("checkpoint", "checkpoint_every", "resume", "debug")}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import gradloom as gl
 
@@ -24,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("architecture", nargs="?", default=DEFAULT_ARCHITECTURE, choices=list(models.SHAPES), help="the network")
     add("model", nargs="?", type=Path, metavar="MODEL", help="the .gguf or .onnx to write (default: NETWORK.gguf)")
     digits.add_arguments(parser)
-    count = {"type": _common.positive_int, "metavar": "N"}
+    count: dict[str, Any] = {"type": _common.positive_int, "metavar": "N"}
     add("--epochs", **count, default=30, help="passes over the data (default: %(default)s)")
     add("--batch-size", **count, help=f"images per step (default: {BATCH_SIZE}, or {SAMPLE_BATCH_SIZE} of the sample)")
     add("--physical-batch-size", **count, default=500, help="images in memory at once (default: %(default)s)")

@@ -25,7 +25,7 @@ class _Setting:
         self._name = name
 
     def __get__(self, optimizer: Optimizer, owner: type | None = None) -> float:
-        return self if optimizer is None else float(getattr(optimizer._handle.settings(), self._name))  # type: ignore[return-value]
+        return self if optimizer is None else float(getattr(optimizer._handle.settings(), self._name))
 
     def __set__(self, optimizer: Optimizer, value: float) -> None:
         optimizer._change(**{self._name: value})
