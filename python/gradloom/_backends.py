@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from . import _core
+from ._launch import share_of_cores
 
 MAX_THREADS = 1024
 
@@ -23,7 +24,7 @@ def canonical_name(name: str) -> str:
 
 def thread_count(threads: int | None) -> int:
     if threads is None:
-        return _core.default_thread_count()
+        return share_of_cores(_core.default_thread_count())
     if not 1 <= operator.index(threads) <= MAX_THREADS:
         raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
     return threads
@@ -33,7 +34,9 @@ def open_device(name: str, fast_math: bool) -> Any:
     """The backend object that is written in Python, or None for those in the core."""
     if name in ("cpu", "reference"):
         return None
-    raise RuntimeError("this build has no CUDA backend")
+    from ._cuda import device, driver
+
+    return device.Device(driver.open_driver(int(name.partition(":")[2])), fast_math)
 
 
 def core_backend(name: str, device: Any, threads: int, fast_math: bool) -> _core.Backend:
@@ -43,5 +46,11 @@ def core_backend(name: str, device: Any, threads: int, fast_math: bool) -> _core
 
 
 def backends() -> list[str]:
-    """The names of the backends that this machine can use."""
-    return ["cpu", "reference"]
+    """The names of the backends that this machine can use. The first GPU is "cuda", the next "cuda:1"."""
+    try:
+        from ._cuda.driver import device_count
+
+        gpus = device_count()
+    except RuntimeError:
+        gpus = 0
+    return ["cpu", "reference", *(f"cuda:{index}" if index else "cuda" for index in range(gpus))]

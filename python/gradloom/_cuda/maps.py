@@ -1,0 +1,224 @@
+"""Generates the code of maps: elementwise chains, their reductions, and the epilogues of products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .jobs import STORED_TYPES, THREADS, Job, Lowering, blocks_for, literal
+from .steps import Instruction, Operand, Result, Step, ceil_div, power_of_two_from, row_major
+
+# A smaller map is better spread over many threads than packed into few.
+PACKED_FROM = 1 << 16
+# A reduction that takes a thread no more rounds than this is not worth a second kernel.
+UNSPLIT_ROUNDS = 16
+
+_WIDENED = {"bool": "int64({} != 0)", "float16": "from_float16({})", "bfloat16": "from_bfloat16({})"}
+_NARROWED = {"bool": "({}) != 0", "float16": "to_float16({})", "bfloat16": "to_bfloat16({})"}
+
+
+def _held(dtype: str) -> str:
+    """The type that values of a dtype are computed in."""
+    return "float" if "float" in dtype else "int64"
+
+
+def _widened(expression: str, dtype: str) -> str:
+    return _WIDENED.get(dtype, _held(dtype) + "({})").format(expression)
+
+
+def _narrowed(expression: str, dtype: str) -> str:
+    return _NARROWED.get(dtype, f"({STORED_TYPES[dtype]})({{}})").format(expression)
+
+
+def _statement(index: int, code: Sequence[Instruction], inputs: Sequence[Operand]) -> str:
+    instruction = code[index]
+    dtype, args = instruction.dtype, instruction.args
+    declared = f"{_held(dtype)} v{index}"
+    if instruction.op == "constant":
+        return f"{declared} = {literal(instruction.value, dtype)};"
+    if instruction.op == "load":
+        pack = "product" if inputs[args[0]].is_product else f"loaded.in{args[0]}"
+        return f"{declared} = {_widened(f'{pack}.at[lane]', dtype)};"
+    operands = _held(code[args[-1]].dtype)
+    expression = instruction.source or "a"
+    if operands == "float" and _held(dtype) == "int64" and dtype != "bool":
+        expression = f"to_integer({expression})"
+    names = ", ".join(f"{name} = v{arg}" for name, arg in zip("abc", args, strict=False))
+    return f"{declared}; {{ const {operands} {names}; v{index} = {_widened(_narrowed(expression, dtype), dtype)}; }}"
+
+
+def _address(name: str, operand: Operand) -> str:
+    axes = enumerate(zip(operand.shape, operand.strides, strict=True))
+    terms = [f"place.i{axis} * {stride}" for axis, (size, stride) in axes if size > 1 and stride]
+    return f"{name} + ({' + '.join(terms) or 0})"
+
+
+def add_map_code(job: Job, step: Step, width: int, lowering: Lowering, extra_parameter: str = "") -> None:
+    """Gives the job Place, Loaded, fetch() and apply(), which work on `width` elements along the last axis."""
+    rank = len(step.outputs[0].shape)
+    fields, loads, packs, assignments, stores = [], [], [], [], []
+    for i, operand in enumerate(step.inputs):
+        if operand.is_product:
+            continue
+        job.read(f"in{i}", operand)
+        fields.append(f"Pack<{STORED_TYPES[operand.dtype]}, {width}> in{i};")
+        address = _address(f"in{i}", operand)
+        is_packed = width == 1 or operand.has_packs(width)
+        loads.append(
+            f"load_pack<{width}>({address})" if is_packed else f"load_strided<{width}>({address}, {operand.strides[-1]})"
+        )
+    if any(operand.is_leaf for operand in step.outputs):
+        job.read("fault", lowering.fault)
+        fields.append("bool may_write;")
+        loads.append("*fault == 0")
+    for i, (operand, result) in enumerate(zip(step.outputs, step.results, strict=True)):
+        job.write(f"out{i}", operand)
+        if result.combine:
+            total = f"totals.of{i}[lane % kLanes]"
+            assignments.append(f"{total} = combine{i}({total}, v{result.value});")
+            continue
+        packs.append(f"Pack<{STORED_TYPES[operand.dtype]}, {width}> result{i};")
+        assignments.append(f"result{i}.at[lane] = {_narrowed(f'v{result.value}', operand.dtype)};")
+        arguments = f"{_address(f'out{i}', operand)}, result{i}"
+        is_packed = width == 1 or operand.has_packs(width)
+        store = f"store_pack({arguments});" if is_packed else f"store_strided({arguments}, {operand.strides[-1]});"
+        stores.append(f"if (loaded.may_write) {store}" if operand.is_leaf else store)
+    job.members += [
+        f"struct Place {{ Index {', '.join(f'i{axis}' for axis in range(rank))}; }};",
+        f"struct Loaded {{ {' '.join(fields)} }};",
+        f"DEVICE Loaded fetch(Place place) const {{ return {{{', '.join(loads)}}}; }}",
+        f"DEVICE void apply(Place place, const Loaded& loaded{extra_parameter}) const {{",
+        *packs,
+        "#pragma unroll",
+        f"for (int lane = 0; lane < {width}; ++lane) {{",
+        *(_statement(index, step.code, step.inputs) for index in range(len(step.code))),
+        *assignments,
+        "}",
+        *stores,
+        "}",
+    ]
+
+
+def _locate(shape: Sequence[int], is_folded: Sequence[bool], width: int) -> list[str]:
+    lines = ["DEVICE Place locate(Index kept_index, Index folded_index) const {", "Place place;"]
+    for axis in reversed(range(len(shape))):
+        index, unit = "folded_index" if is_folded[axis] else "kept_index", width if axis == len(shape) - 1 else 1
+        is_outermost = is_folded[axis] not in is_folded[:axis]
+        lines.append(f"place.i{axis} = {index if is_outermost else f'peel<{shape[axis] // unit}>({index})'} * {unit};")
+    return [*lines, "return place;", "}"]
+
+
+def _width(step: Step) -> int:
+    output = step.outputs[0]
+    operands = (*step.inputs, *step.outputs)
+    return 4 if output.count >= PACKED_FROM and any(operand.has_packs(4) for operand in operands) else 1
+
+
+def map_jobs(step: Step, lowering: Lowering) -> list[Job]:
+    if any(result.combine for result in step.results):
+        return _reduction_jobs(step, lowering)
+    shape, width = step.outputs[0].shape, _width(step)
+    packs = math.prod(shape) // width
+    job = Job("map", "maps", blocks_for(packs), constants={"kept": packs})
+    add_map_code(job, step, width, lowering)
+    job.members += _locate(shape, [False] * len(shape), width)
+    return [job]
+
+
+def _reduction_jobs(step: Step, lowering: Lowering, may_split: bool = True) -> list[Job]:
+    shape, width = step.outputs[0].shape, _width(step)
+    reduced = [i for i, result in enumerate(step.results) if result.combine]
+    is_folded = [size > 1 and not stride for size, stride in zip(shape, step.outputs[reduced[0]].strides, strict=True)]
+    kept_shape = [1 if folds else size for size, folds in zip(shape, is_folded, strict=True)]
+    lanes = 1 if is_folded[-1] else width
+    total_bytes = lanes * 8 * len(reduced)
+    if total_bytes * THREADS > lowering.hardware.shared_bytes:
+        width, lanes, total_bytes = 1, 1, total_bytes // lanes
+    kept = math.prod(kept_shape) // lanes
+    folded = math.prod(shape) // width // kept
+
+    # Neighbouring threads cover at least 32 bytes of a row, and more once there are blocks enough.
+    if is_folded[-1]:
+        folded_threads = min(THREADS, power_of_two_from(ceil_div(folded, 4) if folded > 32 else folded))
+    else:
+        across = max(8 // lanes, min(32, power_of_two_from(kept * folded // (UNSPLIT_ROUNDS << 15))))
+        folded_threads = min(THREADS // min(across, power_of_two_from(kept)), power_of_two_from(ceil_div(folded, 2)))
+    kept_blocks, rounds = ceil_div(kept, THREADS // folded_threads), ceil_div(folded, folded_threads)
+    splits = 1
+    if may_split and rounds > UNSPLIT_ROUNDS:
+        # Splits fill the device, and keep each thread's float32 sum short enough to stay accurate.
+        filling = 4 * lowering.hardware.multiprocessors // kept_blocks
+        rounds = ceil_div(rounds, max(1, min(filling, rounds // 4), rounds // 256))
+        splits = ceil_div(folded, rounds * folded_threads)
+
+    outputs, finals = list(step.outputs), [step.outputs[i] for i in reduced]
+    if splits > 1:
+        strides = [0 if folds else stride for stride, folds in zip(row_major(kept_shape), is_folded, strict=True)]
+        parts = [lowering.scratch(final.dtype, (splits, *kept_shape)) for final in finals]
+        for i, part in zip(reduced, parts, strict=True):
+            outputs[i] = part.viewed(shape, strides)
+    job = Job("reduce", "maps", kept_blocks * splits, total_bytes * THREADS)
+    job.constants = {
+        "kept": kept,
+        "folded": folded,
+        "kept_threads": THREADS // folded_threads,
+        "folded_threads": folded_threads,
+        "folds_innermost": is_folded[-1],
+        "splits": splits,
+        "rounds": rounds,
+    }
+    step = replace(step, outputs=outputs)
+    job.members += _totals(step, reduced, lanes)
+    add_map_code(job, step, width, lowering, ", Totals& totals")
+    job.members += _locate(shape, is_folded, width) + _store_totals(step, reduced, kept * lanes)
+    if splits == 1:
+        return [job]
+    job.writes += [part.span for part in parts]
+    axes = [axis for axis, folds in enumerate(is_folded) if not folds]
+    rest = (splits, *(shape[axis] for axis in axes))
+    finish = Step(
+        "map",
+        [part.viewed(rest) for part in parts],
+        [final.viewed(rest, (0, *(final.strides[axis] for axis in axes))) for final in finals],
+        code=[Instruction("load", part.dtype, [i]) for i, part in enumerate(parts)],
+        results=[replace(step.results[output], value=i) for i, output in enumerate(reduced)],
+    )
+    return [job, *_reduction_jobs(finish, lowering, may_split=False)]
+
+
+def _totals(step: Step, reduced: Sequence[int], lanes: int) -> list[str]:
+    """The running totals of one thread: their type, first values and rule for combining."""
+    lines, fields, starts, merges = [f"static constexpr int kLanes = {lanes};"], [], [], []
+    for i in reduced:
+        result, dtype = step.results[i], step.outputs[i].dtype
+        held = _held(dtype)
+        lines.append(f"static DEVICE {held} combine{i}({held} a, {held} b) {{ return {result.combine}; }}")
+        fields.append(f"{held} of{i}[kLanes];")
+        starts.append("{" + ", ".join([literal(result.neutral, dtype)] * lanes) + "}")
+        merges += [f"a.of{i}[{lane}] = combine{i}(a.of{i}[{lane}], b.of{i}[{lane}]);" for lane in range(lanes)]
+    return [
+        *lines,
+        f"struct Totals {{ {' '.join(fields)} }};",
+        f"DEVICE Totals neutral() const {{ return {{{', '.join(starts)}}}; }}",
+        f"static DEVICE Totals merge(Totals a, Totals b) {{ {' '.join(merges)} return a; }}",
+    ]
+
+
+def _store_totals(step: Step, reduced: Sequence[int], split_stride: int) -> list[str]:
+    lines = [
+        "DEVICE void store_totals(Place place, Index split, const Totals& totals) const {",
+        "#pragma unroll",
+        "for (int lane = 0; lane < kLanes; ++lane) {",
+    ]
+    for i in reduced:
+        output = step.outputs[i]
+        target = f"({_address(f'out{i}', output)})[split * {split_stride} + lane * Index({output.strides[-1]})]"
+        guard = "if (*fault == 0) " if output.is_leaf else ""
+        lines.append(f"{guard}{target} = {_narrowed(f'totals.of{i}[lane]', output.dtype)};")
+    return [*lines, "}", "}"]
+
+
+def zeroing_jobs(dense: Operand, lowering: Lowering) -> list[Job]:
+    fill = Step("map", [], [dense.viewed([dense.count])], code=[Instruction("constant", dense.dtype)], results=[Result(0)])
+    return map_jobs(fill, lowering)

@@ -1,0 +1,186 @@
+"""Matrix products and convolutions, as calls to cuBLAS or as implicit GEMMs with an epilogue."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from . import tiling
+from .jobs import FOLD_BYTES, THREADS, Gemm, Job, Lowering, blocks_for
+from .maps import add_map_code
+from .steps import Operand, Step, ceil_div, copy_step, power_of_two_from
+from .tiling import Problem
+from .windows import window_constants, window_reach
+
+# A smaller or thinner product takes less time than the separate kernel that cuBLAS would need for its epilogue.
+CUBLAS_LEAST_PRODUCTS = 1 << 27
+CUBLAS_LEAST_SIDE = 32
+
+
+class Implicit(NamedTuple):
+    """A product, with C expressions for the elements of its operands at (batch, i, k), where i is a row or column."""
+
+    problem: Problem
+    a: str
+    b: str
+    columns: int  # Of the whole output; the groups of a convolution lie side by side.
+    constants: dict[str, int]
+    reach: int = 0
+
+
+def _batch_stride(operand: Operand) -> int | None:
+    """The one stride that steps through all batch axes, if there is one."""
+    axes = [(size, stride) for size, stride in zip(operand.shape[:-2], operand.strides, strict=False) if size > 1]
+    is_even = all(axes[i][1] == axes[i + 1][0] * axes[i + 1][1] for i in range(len(axes) - 1))
+    stride = axes[-1][1] if axes else 0
+    return stride if is_even and stride >= 0 else None
+
+
+def suits_cublas(step: Step) -> bool:
+    if step.kernel != "matmul":
+        return False
+    a, b = step.inputs
+    sides = (*a.shape[-2:], b.shape[-1])
+    is_large = a.count * b.shape[-1] >= CUBLAS_LEAST_PRODUCTS and min(sides) >= CUBLAS_LEAST_SIDE
+    fits = max(*sides, *a.strides[-2:], *b.strides[-2:], math.prod(a.shape[:-2])) < 2**31
+    return is_large and fits and _batch_stride(a) is not None and _batch_stride(b) is not None
+
+
+def _column_major(operand: Operand) -> tuple[bool, int]:
+    """How cuBLAS finds the operand's transpose: whether it must transpose, and the leading dimension."""
+    (rows, columns), (down, across) = operand.shape[-2:], operand.strides[-2:]
+    if (columns == 1 or across == 1) and (rows == 1 or down >= columns):
+        return False, down if rows > 1 else columns
+    return True, across if columns > 1 else rows
+
+
+def _gemm(step: Step, tf32: bool) -> Gemm:
+    """A row-major a @ b is the column-major b.T @ a.T."""
+    (a, b), (out,) = step.inputs, step.outputs
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    (b_transposed, b_leading), (a_transposed, a_leading) = _column_major(b), _column_major(a)
+    return Gemm(
+        (b_transposed, a_transposed),
+        columns,
+        rows,
+        depth,
+        math.prod(a.shape[:-2]),
+        (b.address, a.address, out.address),
+        (b_leading, a_leading, columns),
+        (_batch_stride(b) or 0, _batch_stride(a) or 0, rows * columns),
+        tf32,
+        [a.span, b.span],
+        [out.span],
+    )
+
+
+def _matrix(name: str, operand: Operand, k_axis: int) -> tuple[str, bool, int]:
+    """The expression for an element, whether the operand runs along k, and the width of its copies."""
+    i_axis = -3 - k_axis
+    terms = [f"i * {operand.strides[i_axis]}", f"k * {operand.strides[k_axis]}"]
+    for axis, size in enumerate(operand.shape[:-2]):
+        terms.append(f"batch / {math.prod(operand.shape[axis + 1 : -2])} % {size} * {operand.strides[axis]}")
+    along_k = operand.shape[i_axis] == 1 or (operand.strides[k_axis] == 1 and operand.shape[k_axis] > 1)
+    width = 4 if operand.has_packs(4, k_axis if along_k else i_axis) else 1
+    return f"{{{name} + ({' + '.join(terms)}), true}}", along_k, width
+
+
+def _matmul(step: Step) -> Implicit:
+    a, b = step.inputs
+    (a_element, a_along_k, a_width), (b_element, b_along_k, b_width) = _matrix("lhs", a, -1), _matrix("rhs", b, -2)
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    problem = Problem(math.prod(a.shape[:-2]), m, n, k, a_along_k, a_width, b_along_k, b_width)
+    return Implicit(problem, a_element, b_element, n, {"batch_rows": m, "batch_columns": 0})
+
+
+def _convolution(step: Step) -> Implicit:
+    (a, b), (out,) = step.inputs, step.outputs
+    images, results = {"conv": (a, out), "conv_input_grad": (out, a), "conv_filter_grad": (a, b)}[step.kernel]
+    groups, taps = step.attrs["groups"][0], math.prod(step.attrs["kernel"])
+    channels, filters = images.shape[1] // groups, results.shape[1] // groups
+    pixels = results.count // results.shape[1]
+
+    def width(operand: Operand, run: int) -> int:
+        return 4 if run % 4 == 0 and operand.is_aligned(4) else 1
+
+    by_filter = "{rhs + (k * filters + batch * group_filters + i), true}"
+    if step.kernel == "conv":
+        problem = Problem(groups, pixels, filters, taps * channels, True, width(a, channels), False, width(b, filters))
+        elements = "patch_element<J>(lhs, batch, i, k)", by_filter
+    elif step.kernel == "conv_filter_grad":
+        problem = Problem(groups, taps * channels, filters, pixels, False, width(a, channels), False, width(b, filters))
+        elements = "patch_element<J>(lhs, batch, k, i)", by_filter
+    else:
+        sizes = groups, images.count // images.shape[1], channels, taps * filters
+        problem = Problem(*sizes, True, width(a, filters), True, width(b, filters))
+        elements = "reader_element<J>(lhs, batch, i, k)", "transposed_weight<J>(rhs, batch, i, k)"
+    constants = window_constants(step, images, results)
+    constants |= {"filters": groups * filters, "group_filters": filters, "group_channels": channels}
+    constants |= {"batch_rows": 0, "batch_columns": problem.n}
+    return Implicit(problem, *elements, groups * problem.n, constants, window_reach(constants))
+
+
+def _add_operands(job: Job, step: Step, product: Implicit) -> None:
+    job.read("lhs", step.inputs[0])
+    job.read("rhs", step.inputs[1])
+    job.constants |= product.problem._asdict() | product.constants
+    job.reach = product.reach
+    for name, element in ("a", product.a), ("b", product.b):
+        head = f"template <class J> DEVICE Element {name}(const J&, Index batch, Index i, Index k) const"
+        job.members.append(f"{head} {{ return {element}; }}")
+
+
+def _add_epilogue(job: Job, epilogue: Step, width: int, lowering: Lowering) -> None:
+    job.constants["width"] = width
+    add_map_code(job, epilogue, width, lowering, f", const Pack<float, {width}>& product")
+
+
+def _with_split_axis(epilogue: Step) -> Step:
+    inputs, outputs = (
+        [operand.viewed((1, *operand.shape), (0, *operand.strides)) for operand in operands]
+        for operands in (epilogue.inputs, epilogue.outputs)
+    )
+    return replace(epilogue, inputs=inputs, outputs=outputs)
+
+
+def _storing(destination: Operand) -> Step:
+    return copy_step(replace(destination, is_product=True), destination)
+
+
+def implicit_product(step: Step) -> Implicit:
+    return _matmul(step) if step.kernel == "matmul" else _convolution(step)
+
+
+def product_jobs(step: Step, lowering: Lowering) -> list[Job | Gemm]:
+    if step.epilogue is None and suits_cublas(step):
+        return [_gemm(step, lowering.tf32)]
+    product = implicit_product(step)
+    problem, columns = product.problem, product.columns
+    rows = step.outputs[0].count // columns
+    epilogue = _with_split_axis(step.epilogue or _storing(step.outputs[0].viewed((rows, columns))))
+    if problem.batches > 1 and problem.n < 4 and problem.k <= 256:
+        job = Job("direct_product", "products", blocks_for(rows * columns))
+        _add_operands(job, step, product)
+        _add_epilogue(job, epilogue, 1, lowering)
+        return [job]
+
+    tiles = tiling.choose(problem, lowering.hardware, lowering.tf32)
+    function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
+    job = Job(function, "products", tiles.blocks(problem), tiles.shared_bytes(problem), True, tiles._asdict())
+    _add_operands(job, step, product)
+    width = 4 if problem.n % 4 == 0 and tiles.tile_m * tiles.tile_n >= 4 * THREADS else 1
+    if tiles.splits == 1:
+        _add_epilogue(job, epilogue, width, lowering)
+        return [job]
+
+    parts = lowering.scratch("float32", (tiles.splits, rows, columns))
+    _add_epilogue(job, _storing(parts), width, lowering)
+    width = 4 if columns % 4 == 0 else 1
+    split_threads = min(THREADS // 2, power_of_two_from(ceil_div(tiles.splits, 8)))
+    constants = {"rows": rows, "columns": columns, "splits": tiles.splits, "split_threads": split_threads}
+    blocks = blocks_for(rows * columns // width * split_threads)
+    summing = Job("sum_splits", "products", blocks, FOLD_BYTES, constants=constants)
+    summing.read("parts", parts)
+    _add_epilogue(summing, epilogue, width, lowering)
+    return [job, summing]

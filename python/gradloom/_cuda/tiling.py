@@ -1,0 +1,119 @@
+"""Chooses how a product is cut into blocks. The choice follows from the sizes alone, so results repeat exactly."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .jobs import THREADS, Hardware
+from .steps import ceil_div, power_of_two_from
+
+
+class Problem(NamedTuple):
+    """`batches` products of (m, k) by (k, n). Each operand runs along k or not, and is copied 1 or 4 floats at a time."""
+
+    batches: int
+    m: int
+    n: int
+    k: int
+    a_along_k: bool
+    a_width: int
+    b_along_k: bool
+    b_width: int
+
+
+class Tiling(NamedTuple):
+    """See tiled_product in products.cuh."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    part_m: int
+    part_n: int
+    splits: int
+    rounds: int
+    stages: int
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.part_m >= 16
+
+    @property
+    def teams(self) -> int:
+        owners = THREADS // 32 if self.uses_tensor_cores else THREADS
+        return owners * self.part_m * self.part_n // (self.tile_m * self.tile_n)
+
+    def blocks(self, problem: Problem) -> int:
+        return problem.batches * ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n) * self.splits
+
+    def shared_bytes(self, problem: Problem) -> int:
+        sides = (self.tile_m, problem.a_along_k), (self.tile_n, problem.b_along_k)
+        stage = sum(size * (self.tile_k + 4) if along_k else (size + 8) * self.tile_k for size, along_k in sides)
+        return 4 * max(self.stages * stage, self.teams * self.tile_m * (self.tile_n + 4))
+
+
+# (tile_m, tile_n, tile_k, part_m, part_n)
+THREAD_SHAPES = (
+    (128, 128, 16, 8, 8),
+    (128, 64, 32, 8, 8),
+    (64, 64, 32, 8, 8),
+    (64, 64, 32, 8, 4),
+    (64, 64, 32, 4, 4),
+    (64, 32, 64, 8, 4),
+    (32, 64, 64, 8, 4),
+    (32, 32, 64, 4, 4),
+    (128, 32, 16, 4, 4),
+    (256, 16, 16, 4, 4),
+    (256, 8, 16, 4, 4),
+    (64, 16, 64, 4, 4),
+    (16, 64, 64, 4, 4),
+    (8, 64, 64, 4, 4),
+    (32, 16, 128, 4, 4),
+    (16, 16, 128, 4, 4),
+    (8, 32, 128, 4, 4),
+    (16, 8, 128, 4, 4),
+    (8, 8, 256, 4, 4),
+)
+WARP_SHAPES = (
+    (128, 128, 16, 64, 32),
+    (128, 64, 32, 32, 32),
+    (64, 64, 32, 32, 32),
+    (64, 32, 64, 32, 32),
+    (32, 64, 64, 32, 32),
+    (32, 32, 64, 32, 16),
+    (128, 16, 32, 16, 16),
+    (64, 16, 64, 32, 16),
+    (32, 16, 128, 32, 16),
+    (16, 16, 128, 16, 16),
+)
+
+
+def candidates(problem: Problem, hardware: Hardware, tf32: bool) -> Iterator[Tiling]:
+    for tile_m, tile_n, deepest, part_m, part_n in THREAD_SHAPES + (WARP_SHAPES if tf32 else ()):
+        whole = Tiling(tile_m, tile_n, deepest, part_m, part_n, 1, 1, 1)
+        least = whole.teams * (8 if whole.uses_tensor_cores else 4)
+        tile_k = max(least, min(deepest, power_of_two_from(problem.k)))
+        all_rounds, tiles = ceil_div(problem.k, tile_k), whole.blocks(problem)
+        filling = (hardware.multiprocessors * halves // 2 // tiles for halves in (1, 2, 4, 8))
+        for rounds in sorted({all_rounds, *(ceil_div(all_rounds, splits) for splits in filling if splits)}):
+            splits = ceil_div(all_rounds, rounds)
+            tiling = Tiling(tile_m, tile_n, tile_k, part_m, part_n, splits, rounds, min(rounds, 3))
+            if tiling.shared_bytes(problem) <= hardware.shared_bytes:
+                yield tiling
+
+
+def estimated_cycles(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
+    turns = ceil_div(tiling.blocks(problem), hardware.multiprocessors)
+    products = tiling.tile_m * tiling.tile_n * tiling.tile_k
+    rate = 400 if tiling.uses_tensor_cores else 128 / (1 + 4 / tiling.part_m + 4 / tiling.part_n) * 1.5
+    copies = tiling.tile_k * (tiling.tile_m / problem.a_width + tiling.tile_n / problem.b_width)
+    handed_over = tiling.teams * tiling.tile_m * tiling.tile_n
+    block = tiling.rounds * (products / rate + copies * 0.35 + 60) + handed_over / 12 + 200
+    summing = 3500 + problem.batches * problem.m * problem.n * tiling.splits / 250 if tiling.splits > 1 else 0
+    return turns * block + summing
+
+
+@functools.cache
+def choose(problem: Problem, hardware: Hardware, tf32: bool) -> Tiling:
+    return min(candidates(problem, hardware, tf32), key=lambda tiling: estimated_cycles(problem, tiling, hardware))

@@ -1,0 +1,159 @@
+"""An emulated GPU. It replaces CuPy and cuBLAS under the real backend, whose kernels the host's compiler builds.
+
+It shows wrong indices, strides, launch shapes and alignment, and missing barriers, waits and dependencies. It cannot
+show races between blocks, or mistakes in hardware.cuh.
+"""
+
+import contextlib
+import ctypes
+import functools
+
+import cupy
+import numpy as np
+from cupy.cuda import driver as real_driver
+from cupy.cuda import nvrtc as real_nvrtc
+from cupy.cuda import runtime as real_runtime
+from gradloom._cuda import driver
+
+from . import kernels, streams
+from .cublas import Cublas
+from .kernels import KernelError
+from .signatures import Module
+
+GUARD = 512
+MEMORY = 1 << 30
+# Few multiprocessors, so that small problems get the tilings of large ones.
+ATTRIBUTES = {
+    real_runtime.cudaDevAttrComputeCapabilityMajor: 9,
+    real_runtime.cudaDevAttrComputeCapabilityMinor: 0,
+    real_runtime.cudaDevAttrMultiProcessorCount: 4,
+    real_runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: 99 << 10,
+}
+
+
+class Allocation:
+    """It starts as NaN, and has guards of NaN on both sides."""
+
+    def __init__(self, gpu, size):
+        self._gpu, self.size = gpu, size
+        self._bytes = np.full(size + 3 * GUARD, 0xFF, np.uint8)
+        self._start = GUARD + -self._bytes.ctypes.data % GUARD
+        self.ptr = self._bytes.ctypes.data + self._start
+        kernels.threads().add_allocation(self.ptr, size)
+
+    def __del__(self):
+        self._gpu.dropped.append((self._bytes, self._start, self.size))
+
+
+class EmulatedGpu:
+    def __init__(self):
+        self.kernels = []
+        self.cublas = Cublas()
+        self.launches = 0
+        self.dropped = []  # Memory that queued work may still use.
+        self._pinned = []
+        self._is_rehearsing = False
+
+    def install(self, monkeypatch):
+        cuda = Module(
+            cupy.cuda,
+            Stream=streams.Stream,
+            Event=streams.Event,
+            alloc=self._alloc,
+            get_elapsed_time=streams.get_elapsed_time,
+            memory=Module(cupy.cuda.memory),
+        )
+        runtime = Module(
+            real_runtime,
+            getDeviceCount=lambda: 1,
+            getDevice=lambda: 0,
+            setDevice=lambda device: None,
+            deviceGetAttribute=lambda attrib, device: ATTRIBUTES[attrib],
+            memGetInfo=lambda: (MEMORY, MEMORY),
+            hostAlloc=self._host_alloc,
+            memcpyAsync=streams.memcpy_async,
+            memsetAsync=streams.memset_async,
+        )
+        low_level = Module(
+            real_driver,
+            get_build_version=real_driver.get_build_version,
+            moduleLoadData=lambda image: image.decode(),
+            moduleGetFunction=self._get_function,
+            funcSetAttribute=lambda f, attribute, value: setattr(self.kernels[f], "shared_limit", value),
+            launchKernel=self._launch,
+        )
+        replacements = {
+            "cupy": Module(cupy, cuda=cuda),
+            "runtime": runtime,
+            "driver": low_level,
+            "nvrtc": Module(real_nvrtc, getVersion=lambda: (0, 0)),
+            "compile_all": lambda texts, *_: [text.encode() for text in texts],
+            "_library": lambda name: name,
+            "_cublas_library": lambda: self.cublas,
+            "open_driver": functools.cache(driver.Driver),
+        }
+        for name, replacement in replacements.items():
+            monkeypatch.setattr(driver, name, replacement)
+        return self
+
+    def rehearse(self, function):
+        """Calls `function` with kernels skipped, to learn which it needs. They are then built in one go."""
+        self._is_rehearsing = True
+        try:
+            with contextlib.suppress(AssertionError), np.errstate(all="ignore"):
+                function()
+        finally:
+            self._is_rehearsing = False
+
+    def check_guards(self):
+        """Of the memory that has been dropped."""
+        dropped, self.dropped = self.dropped, []
+        for stream in streams.BY_HANDLE.values():
+            stream.synchronize()
+        for array, start, size in dropped:
+            kernels.threads().remove_allocation(array.ctypes.data + start, size)
+            if (array[:start] != 0xFF).any() or (array[start + size :] != 0xFF).any():
+                raise KernelError(f"something wrote outside an allocation of {size} bytes")
+
+    def _alloc(self, size):
+        assert not any(stream.graph for stream in streams.BY_HANDLE.values()), "an allocation during capture"
+        if size > MEMORY:
+            raise cupy.cuda.memory.OutOfMemoryError(size, MEMORY)
+        return Allocation(self, size)
+
+    def _host_alloc(self, size, flags):
+        self._pinned.append(np.empty(size, np.uint8))
+        return self._pinned[-1].ctypes.data
+
+    def _get_function(self, module, funcname):
+        self.kernels.append(kernels.Kernel(module, funcname))
+        return len(self.kernels) - 1
+
+    def _launch(
+        self,
+        f,
+        grid_dim_x,
+        grid_dim_y,
+        grid_dim_z,
+        block_dim_x,
+        block_dim_y,
+        block_dim_z,
+        shared_mem_bytes,
+        stream,
+        kernel_params,
+        extra,
+    ):
+        kernel = self.kernels[f]
+        assert (grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z, extra) == (1, 1, 256, 1, 1, 0)
+        assert 0 < grid_dim_x < 2**31 and shared_mem_bytes <= kernel.shared_limit and kernel.addresses <= 512
+        if self._is_rehearsing:
+            return
+        argument = ctypes.string_at(ctypes.c_void_p.from_address(kernel_params).value, 8 * kernel.addresses)
+
+        def work():
+            if kernel.entry is None:
+                kernels.build([each for each in self.kernels if each.entry is None])
+            self.launches += 1
+            kernel.run(argument, grid_dim_x, shared_mem_bytes)
+
+        streams.BY_HANDLE[stream].submit(work)
