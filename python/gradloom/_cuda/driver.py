@@ -32,6 +32,7 @@ WORKSPACE_BYTES = 32 << 20
 NVRTC_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 MISSING_LIBRARY = "the cuda backend cannot load {}: install the CUDA Toolkit, or run pip install 'cupy-cuda{}x[ctk]'"
 
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 75, 76
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
 CUBLAS_DEFAULT_MATH, CUBLAS_TF32_TENSOR_OP_MATH = 0, 3
@@ -178,8 +179,8 @@ class Driver:
         major, minor, multiprocessors, shared_bytes = (
             runtime.deviceGetAttribute(attribute, index)
             for attribute in (
-                runtime.cudaDevAttrComputeCapabilityMajor,
-                runtime.cudaDevAttrComputeCapabilityMinor,
+                CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 runtime.cudaDevAttrMultiProcessorCount,
                 runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin,
             )

@@ -7,6 +7,7 @@ show races between blocks, or mistakes in hardware.cuh.
 import contextlib
 import ctypes
 import functools
+from unittest import mock
 
 import cupy
 import numpy as np
@@ -24,8 +25,8 @@ GUARD = 512
 MEMORY = 1 << 30
 # Few multiprocessors, so that small problems get the tilings of large ones.
 ATTRIBUTES = {
-    real_runtime.cudaDevAttrComputeCapabilityMajor: 9,
-    real_runtime.cudaDevAttrComputeCapabilityMinor: 0,
+    driver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: 9,
+    driver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: 0,
     real_runtime.cudaDevAttrMultiProcessorCount: 4,
     real_runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: 99 << 10,
 }
@@ -76,7 +77,7 @@ class EmulatedGpu:
         )
         low_level = Module(
             real_driver,
-            get_build_version=real_driver.get_build_version,
+            get_build_version=lambda: 13000,
             moduleLoadData=lambda image: image.decode(),
             moduleGetFunction=self._get_function,
             funcSetAttribute=lambda f, attribute, value: setattr(self.kernels[f], "shared_limit", value),
@@ -114,6 +115,13 @@ class EmulatedGpu:
             kernels.threads().remove_allocation(array.ctypes.data + start, size)
             if (array[:start] != 0xFF).any() or (array[start + size :] != 0xFF).any():
                 raise KernelError(f"something wrote outside an allocation of {size} bytes")
+
+    def compile_with_nvrtc(self):
+        """Every kernel so far, for sm_80 and sm_90."""
+        if self.kernels:
+            with mock.patch.object(driver, "nvrtc", real_nvrtc):
+                for capability in (80, 90):
+                    assert driver.compile_kernel(kernels.one_program(self.kernels), capability).startswith(b"\x7fELF")
 
     def _alloc(self, size):
         assert not any(stream.graph for stream in streams.BY_HANDLE.values()), "an allocation during capture"

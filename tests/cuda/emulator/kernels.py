@@ -50,14 +50,20 @@ class Kernel:
             raise KernelError(f"{failure.decode()} in\n{self.body}")
 
 
+def one_program(kernels):
+    """Starting a compiler takes longer than most kernels do."""
+    bodies = (kernel.body.replace('extern "C"', "") for kernel in kernels)
+    namespaces = (f"namespace kernel{number} {{\n{body}\n}}" for number, body in enumerate(bodies))
+    return "\n".join([*map(jobs.header_text, ("hardware", *HEADERS)), *namespaces])
+
+
 def build(kernels):
-    """All at once, since starting the compiler takes longer than most kernels do."""
     threads()
-    parts = [(HERE / "hardware.h").read_text().replace("#pragma once", ""), *map(jobs.header_text, HEADERS)]
+    host = (HERE / "hardware.h").read_text().replace("#pragma once", "")
+    parts = [one_program(kernels).replace(jobs.header_text("hardware"), host)]
     for number, kernel in enumerate(kernels):
-        call = f"{kernel.name}(*static_cast<const Addresses<{kernel.addresses}>*>(argument));"
-        entry = f'extern "C" [[gnu::visibility("default")]] void entry{number}(const void* argument) {{ {call} }}'
-        parts += [f"namespace kernel{number} {{", kernel.body.replace('extern "C"', ""), entry, "}"]
+        call = f"kernel{number}::{kernel.name}(*static_cast<const Addresses<{kernel.addresses}>*>(argument));"
+        parts.append(f'extern "C" [[gnu::visibility("default")]] void entry{number}(const void* argument) {{ {call} }}')
     options = ["-O0", "-fvisibility=hidden", "-fwrapv", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-w"]
     library = _shared_library("\n".join(parts), options)
     for number, kernel in enumerate(kernels):
