@@ -36,7 +36,6 @@ def gpu(request):
     device = RealGpu() if _is_real() else request.getfixturevalue("emulated_gpu")
     yield device
     device.check_guards()
-    device.compile_with_nvrtc()
 
 
 @pytest.fixture

@@ -68,7 +68,10 @@ def test_large_transfers_wrap_around_the_staging_memory(gpu):
 
 @pytest.mark.parametrize(
     ("setup", "advice"),
-    [("sys.modules['cupy'] = None", "pip install 'gradloom[cuda13]'"), ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "nvidia-smi")],
+    [
+        ("sys.modules['cupy'] = None", "pip install 'gradloom[cuda13]'"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "nvidia-smi"),
+    ],
     ids=["no CuPy", "no GPU"],
 )
 def test_a_machine_that_cannot_is_told_what_to_do(setup, advice):

@@ -88,7 +88,9 @@ def test_fit_matches_the_reference(gpu):
     for backend in ("cuda", "reference"):
         ctx = gl.Context(backend)
         model = gl.nn.Linear(ctx, 6, 3)
-        gl.fit(ctx, model, dataset, gl.optim.SGD(0.1, 0.9), epochs=2, batch_size=8, physical_batch_size=4, progress=False)
+        gl.fit(
+            ctx, model, dataset, gl.optim.SGD(0.1, 0.9), epochs=2, batch_size=8, physical_batch_size=4, progress=False
+        )
         weights.append(model.weight.numpy())
     assert_close(*weights)
 

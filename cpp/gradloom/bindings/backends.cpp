@@ -111,6 +111,7 @@ class PythonBackend final : public Backend, PythonPeer {
  public:
   explicit PythonBackend(py::object backend)
       : PythonPeer(std::move(backend)), name_(object().attr("name").cast<std::string>()) {
+    target_.arena_slack = object().attr("arena_slack").cast<int64_t>();
     target_.takes_epilogue = [this](const Step& step) {
       const py::gil_scoped_acquire gil;
       return call<bool>("takes_epilogue", step_to_python(step, nullptr));

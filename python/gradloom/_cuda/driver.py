@@ -266,7 +266,9 @@ class Driver:
             self._cublas_for(lane).multiply(call, stream, self._workspaces[lane])
         else:
             arguments = ctypes.addressof(call.arguments)
-            driver.launchKernel(call.function, call.blocks, 1, 1, THREADS, 1, 1, call.shared_bytes, stream, arguments, 0)
+            driver.launchKernel(
+                call.function, call.blocks, 1, 1, THREADS, 1, 1, call.shared_bytes, stream, arguments, 0
+            )
 
     def _cublas_for(self, lane: int) -> Cublas:
         if lane not in self._workspaces:

@@ -154,6 +154,8 @@ def kernel_source(jobs: Sequence[Job]) -> Source:
         calls.append(call if job is jobs[-1] else f"if (block < {first_block}) return {call}")
     name = "run_" + "_".join(dict.fromkeys(job.function.partition("<")[0] for job in jobs))
     lines = [f"struct {struct} {{\n{members}\n}};" for members, struct in structs.items()]
-    lines.append(f'extern "C" __global__ void __launch_bounds__(kThreads) {name}(Addresses<{first_address}> addresses) {{')
+    lines.append(
+        f'extern "C" __global__ void __launch_bounds__(kThreads) {name}(Addresses<{first_address}> addresses) {{'
+    )
     lines += ["const int block = blockIdx.x;", *calls, "}"]
     return Source(name, tuple(sorted({job.header for job in jobs})), "\n".join(lines))

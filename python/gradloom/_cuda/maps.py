@@ -66,7 +66,9 @@ def add_map_code(job: Job, step: Step, width: int, lowering: Lowering, extra_par
         address = _address(f"in{i}", operand)
         is_packed = width == 1 or operand.has_packs(width)
         loads.append(
-            f"load_pack<{width}>({address})" if is_packed else f"load_strided<{width}>({address}, {operand.strides[-1]})"
+            f"load_pack<{width}>({address})"
+            if is_packed
+            else f"load_strided<{width}>({address}, {operand.strides[-1]})"
         )
     if any(operand.is_leaf for operand in step.outputs):
         job.read("fault", lowering.fault)
@@ -220,5 +222,7 @@ def _store_totals(step: Step, reduced: Sequence[int], split_stride: int) -> list
 
 
 def zeroing_jobs(dense: Operand, lowering: Lowering) -> list[Job]:
-    fill = Step("map", [], [dense.viewed([dense.count])], code=[Instruction("constant", dense.dtype)], results=[Result(0)])
+    fill = Step(
+        "map", [], [dense.viewed([dense.count])], code=[Instruction("constant", dense.dtype)], results=[Result(0)]
+    )
     return map_jobs(fill, lowering)

@@ -8,7 +8,9 @@ from .steps import Operand, Step
 def window_constants(step: Step, images: Operand, results: Operand) -> dict[str, int]:
     pairs = {name: step.attrs[name] for name in ("kernel", "stride", "dilation", "before")}
     pairs |= {"in": list(images.shape[2:]), "out": list(results.shape[2:])}
-    constants = {f"{name}_{axis}": value for name, pair in pairs.items() for axis, value in zip("hw", pair, strict=True)}
+    constants = {
+        f"{name}_{axis}": value for name, pair in pairs.items() for axis, value in zip("hw", pair, strict=True)
+    }
     return constants | {"images": images.shape[0], "channels": images.shape[1]}
 
 

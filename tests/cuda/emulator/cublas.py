@@ -46,7 +46,9 @@ class Cublas:
     def cublasSgemm_v2(self, handle, ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
         return self._gemm(ta, tb, m, n, k, alpha[0], (a, lda, 0), (b, ldb, 0), beta[0], (c, ldc, 0), 1)
 
-    def cublasSgemmStridedBatched(self, handle, ta, tb, m, n, k, alpha, a, lda, sa, b, ldb, sb, beta, c, ldc, sc, count):
+    def cublasSgemmStridedBatched(
+        self, handle, ta, tb, m, n, k, alpha, a, lda, sa, b, ldb, sb, beta, c, ldc, sc, count
+    ):
         return self._gemm(ta, tb, m, n, k, alpha[0], (a, lda, sa), (b, ldb, sb), beta[0], (c, ldc, sc), count)
 
     def _gemm(self, ta, tb, m, n, k, alpha, a, b, beta, c, count):

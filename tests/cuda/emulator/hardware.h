@@ -62,7 +62,9 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_float16(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
-inline unsigned to_tf32(float value) { return value != value ? 0x7fffe000u : (__float_as_uint(value) + 0x1000) & ~0x1fffu; }
+inline unsigned to_tf32(float value) {
+  return value != value ? 0x7fffe000u : (__float_as_uint(value) + 0x1000) & ~0x1fffu;
+}
 
 // The fragments are those of mma.m16n8k8 for .tf32 in the PTX manual.
 inline void multiply_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {

@@ -21,7 +21,6 @@ namespace {
 
 constexpr int kThreads = 256, kWarp = 32, kSharedLimit = 256 << 10, kSharedGuard = 4096;
 
-
 struct Copy {
   float* destination;
   const float* source;
@@ -162,8 +161,7 @@ extern "C" void add_allocation(uintptr_t start, uintptr_t size) { allocations[st
 extern "C" void remove_allocation(uintptr_t start, uintptr_t size) { allocations.erase(start + size); }
 
 // Returns what went wrong, or null.
-extern "C" const char* run_grid(void (*function)(const void*), const void* addresses, unsigned blocks,
-                                size_t shared) {
+extern "C" const char* run_grid(void (*function)(const void*), const void* addresses, unsigned blocks, size_t shared) {
   static bool has_fibers = false, backwards = false;
   for (int thread = 0; thread < kThreads && !has_fibers; ++thread) create_fiber(thread);
   kernel = function, shared_bytes = shared_storage, shared_size = shared, failure = nullptr;
