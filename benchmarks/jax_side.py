@@ -86,6 +86,7 @@ class Training:
         spec, recipe = workload.model, workload.recipe
         inputs, labels = workloads.batch(workload)
         logits: Callable[[Any, Any], Any]
+        self._weights_from: Callable[[Source], Any]
         if recipe and isinstance(spec, workloads.Plain):
             self._weights_from = lambda source: plain_weights(source, spec, workload.shape, workload.classes)
             logits, inputs = functools.partial(plain_logits, spec), inputs.transpose(0, 2, 3, 1)

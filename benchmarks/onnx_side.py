@@ -78,7 +78,7 @@ class OpenVino(_Runtime):
     def __init__(self, workload: Workload, threads: int) -> None:
         # Importing openvino would report usage over the network. It does without this package, so hide it.
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-        import openvino
+        import openvino  # type: ignore[import-untyped]
 
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
         self._request = openvino.Core().compile_model(model_file(workload), "CPU", settings).create_infer_request()

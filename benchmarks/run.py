@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from . import measure, onnx_side, report, workloads
+from . import measure, report, workloads
 from .report import Result, Timing
 from .worker import SIDES
 from .workloads import WORKLOADS, Workload
@@ -82,11 +82,6 @@ def peers_of(workload: Workload, wanted: Sequence[str] | None) -> list[str]:
 
 
 def compare(workload: Workload, peers: Sequence[str], threads: int, rounds: int, seconds: float) -> Result:
-    if workload.imported or {"onnxruntime", "openvino"} & set(peers):
-        try:
-            onnx_side.model_file(workload)
-        except subprocess.CalledProcessError as error:
-            raise Failure("its ONNX file could not be fetched or exported") from error
     with contextlib.ExitStack() as stack:
         ours, *others = workers = [Worker(stack, workload, side, threads) for side in ("gradloom", *peers)]
         differences = [check_agreement(workload, ours.results, other.side, other.results) for other in others]

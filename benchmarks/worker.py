@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import measure
+from . import measure, onnx_side
 from .workloads import WORKLOADS, Side, Workload
 
 SIDES = ("gradloom", "torch", "torch-compile", "jax", "onnxruntime", "openvino")
@@ -32,13 +32,13 @@ def build(workload: Workload, side: str, threads: int) -> Side:
         from . import jax_side
 
         return jax_side.Training(workload)
-    from . import onnx_side
-
     return (onnx_side.OnnxRuntime if side == "onnxruntime" else onnx_side.OpenVino)(workload, threads)
 
 
 def start(workload: Workload, name: str, threads: int) -> tuple[Side, float, list[float]]:
     """The side, the seconds from its import to the end of its first step, and its first losses or its output."""
+    if workload.imported or name in ("onnxruntime", "openvino"):
+        onnx_side.model_file(workload)
     began = time.perf_counter()
     side = build(workload, name, threads)
     built = time.perf_counter()

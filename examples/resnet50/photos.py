@@ -39,7 +39,7 @@ class Preprocessing:
 
     def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """A batch of one image, channels first."""
-        return ((pixels - np.array(self.mean)) / np.array(self.deviation)).astype(np.float32).transpose(2, 0, 1)[None]
+        return np.asarray((pixels - np.array(self.mean)) / self.deviation, np.float32).transpose(2, 0, 1)[None]
 
 
 ARM = Preprocessing(crop_share=1, mean=(122.68, 116.67, 104.01), deviation=(1, 1, 1))
@@ -47,7 +47,7 @@ ARM = Preprocessing(crop_share=1, mean=(122.68, 116.67, 104.01), deviation=(1, 1
 
 def read_photo(path: Path) -> Image:
     """The picture in RGB, upright, and over white where it is transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
@@ -57,7 +57,7 @@ def read_photo(path: Path) -> Image:
             if photo.has_transparency_data:
                 photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
             return photo.convert("RGB")
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(f"{path}: not an image, or in a format that Pillow does not read") from None
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise ValueError(f"{path}: cannot read the image: {error}") from None
