@@ -1,10 +1,11 @@
 """Every check that the table of op cases drives. Each test takes all the rows of one op."""
 
 import functools
+from pathlib import Path
 
 import gradloom as gl
 import pytest
-from op_cases import CASES, HALF_DTYPES, LAYOUTS, assert_same, run_case, run_torch
+from op_cases import CASES, HALF_DTYPES, LAYOUTS, OPS, assert_same, run_case, run_torch
 
 SMALL = 6000  # Elements. Larger rows are there for threads, and are left out of the variations.
 
@@ -30,10 +31,13 @@ def check_all(op, check, keep=lambda case: True):
 
 
 def test_every_op_has_a_row():
-    exported = {name: vars(gl).get(name) for name in gl.__all__}
-    ops = {name for name, value in exported.items() if getattr(value, "__module__", "").startswith("gradloom._ops")}
-    assert len(ops) > 100
-    assert not ops - {case.op for case in CASES}
+    assert len(OPS) > 100
+    assert not set(OPS) - {case.op for case in CASES}
+
+
+def test_every_op_is_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs" / "ops.md").read_text(encoding="utf-8")
+    assert [op for op in OPS if f"`{op}`" not in manual] == []
 
 
 @every_op

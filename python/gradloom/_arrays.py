@@ -50,7 +50,7 @@ def ints(values: IntOrInts) -> list[int]:
     else:
         result = [operator.index(values)]  # type: ignore[arg-type]
     if any(value.bit_length() > 63 for value in result):
-        raise ValueError(f"{values} does not fit 64 bits")
+        raise ValueError(f"{max(result, key=abs)} does not fit 64 bits")
     return result
 
 

@@ -73,6 +73,7 @@ def _explained(function: Callable[..., Any], arguments: Any, keywords: Any, erro
     import inspect
 
     signature = inspect.signature(function)
+    label = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
     try:
         given = signature.bind(*arguments, **keywords).arguments
     except TypeError:
@@ -80,13 +81,11 @@ def _explained(function: Callable[..., Any], arguments: Any, keywords: Any, erro
     for name, value in given.items():
         parameter = signature.parameters[name]
         for item in value if parameter.kind is parameter.VAR_POSITIONAL else [value]:
-            if complaint := _complaint(f"{function.__name__}: {name}", str(parameter.annotation), item):
+            if complaint := _complaint(f"{label}: {name}", str(parameter.annotation), item):
                 return complaint
     message = str(error)
     if isinstance(error, TypeError) and "incompatible function arguments" in message:
-        return TypeError(
-            f"{function.__name__}: cannot take the arguments {reprlib.repr((*arguments, *keywords.values()))}"
-        )
+        return TypeError(f"{label}: cannot take the arguments {reprlib.repr((*arguments, *keywords.values()))}")
     return error
 
 

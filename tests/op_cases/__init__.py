@@ -4,6 +4,8 @@
 `assert_same(case, got, wanted)` compares two such results. Only `run_torch` imports PyTorch.
 """
 
+import gradloom as gl
+
 from . import elementwise, neural, reductions, shapes, special_values, windows
 from .case import Case
 from .harness import HALF_DTYPES, LAYOUTS, assert_close, assert_same, run_case, run_torch
@@ -11,5 +13,7 @@ from .harness import HALF_DTYPES, LAYOUTS, assert_close, assert_same, run_case, 
 CASES: list[Case] = [
     case for family in (elementwise, special_values, reductions, shapes, neural, windows) for case in family.cases()
 ]
+# The names of the ops that gradloom exports.
+OPS = [name for name in gl.__all__ if getattr(vars(gl).get(name), "__module__", "").startswith("gradloom._ops")]
 
-__all__ = ["CASES", "HALF_DTYPES", "LAYOUTS", "Case", "assert_close", "assert_same", "run_case", "run_torch"]
+__all__ = ["CASES", "HALF_DTYPES", "LAYOUTS", "OPS", "Case", "assert_close", "assert_same", "run_case", "run_torch"]

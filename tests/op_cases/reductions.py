@@ -75,6 +75,9 @@ def _reductions():
                 yield row(op, [sample(dtype, 67, 5)], _over_axes(op), {"axis": axis})
         yield row("prod", [sample(dtype, 19, 5)], _over_axes("prod"), {"axis": 1})
         yield row("mean", [sample(dtype, 19, 5)], lambda x: x.double().mean())
+    for op, theirs in {"sum": "sum", "prod": "prod", "cumulative_sum": "cumsum"}.items():
+        in_int32 = lambda x, axis, dtype, name=theirs: getattr(x.detach(), name)(axis, dtype=torch.int32)  # noqa: E731
+        yield row(op, [uniform(1, 4, 3, 5)], in_int32, {"axis": 1, "dtype": "int32"})
     for op in ("sum", "max", "argmax"):
         yield row(op, [whole(2**55, 2**55 + 9, 37)], _over_axes(op), label="past 53 bits")
 

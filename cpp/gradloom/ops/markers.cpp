@@ -4,6 +4,7 @@
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/rows.h"
 
 namespace gradloom {
 namespace {
@@ -61,6 +62,7 @@ Tensor custom_gradient(const std::string& name, const Tensor& value, const Tenso
 }
 
 std::string op_name(const Tensor& tensor) {
+  if (tensor.made_by(kArgExtreme)) return tensor.attrs().one("largest") ? "argmax" : "argmin";
   return tensor.made_by(kCustomGradient) ? custom_rule(tensor).name : std::string(tensor.op().name);
 }
 

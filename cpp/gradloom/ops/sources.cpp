@@ -40,8 +40,9 @@ Tensor full_like(const Tensor& like, double value) {
 Tensor iota(const ContextPtr& context, int64_t count) { return source_op(context, kIota, {DType::Int64, {count}}); }
 
 Tensor arange(const ContextPtr& context, Scalar start, Scalar stop, Scalar step, bool integral, DType dtype) {
-  const double steps =
-      std::ceil((integral ? static_cast<double>(stop.integer - start.integer) : stop.real - start.real) / step.real);
+  int64_t distance = 0;
+  const bool is_exact = integral && !__builtin_sub_overflow(stop.integer, start.integer, &distance);
+  const double steps = std::ceil((is_exact ? static_cast<double>(distance) : stop.real - start.real) / step.real);
   if (!(steps <= kMaxElements) || step.real == 0) {
     fail("arange: cannot count from ", start.real, " to ", stop.real, " in steps of ", step.real);
   }

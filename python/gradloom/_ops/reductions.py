@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from numpy.typing import DTypeLike
+
 from .. import _core
 from .._blame import blames_arguments
 from .._tensor import Axes, Tensor, axes_list, call, elementwise, handle_of
 
 
-@blames_arguments
-def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.sum, x, axes_list(axis), keepdims)
+def _in_dtype(dtype: DTypeLike | None, function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -> Tensor:
+    return call(function, x, *arguments) if dtype is None else call(function, x.astype(dtype), *arguments).astype(dtype)
 
 
 @blames_arguments
-def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.prod, x, axes_list(axis), keepdims)
+def sum(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    return _in_dtype(dtype, _core.sum, x, axes_list(axis), keepdims)
+
+
+@blames_arguments
+def prod(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    return _in_dtype(dtype, _core.prod, x, axes_list(axis), keepdims)
 
 
 @blames_arguments
@@ -69,11 +77,13 @@ def std(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float 
 
 
 @blames_arguments
-def cumulative_sum(x: Tensor, axis: int | None = None, include_initial: bool = False) -> Tensor:
+def cumulative_sum(
+    x: Tensor, axis: int | None = None, include_initial: bool = False, *, dtype: DTypeLike | None = None
+) -> Tensor:
     if axis is None and len(handle_of(x).shape) > 1:
         raise ValueError(f"cumulative_sum: {x._handle} has several axes, so it needs `axis`")
     axis = axis or 0
-    sums = call(_core.cumulative_sum, x, axis)
+    sums = _in_dtype(dtype, _core.cumulative_sum, x, axis)
     if not include_initial:
         return sums
     before = [int(other == axis % x.ndim) for other in range(x.ndim)]
