@@ -20,6 +20,10 @@ _LAYER_NORMS = [
 ]
 _GATE = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
 _GELUS = [("Mul", ("Mul", "x", _GATE), 0.5), ("Mul", ("Mul", "x", 0.5), _GATE), ("Mul", "x", ("Mul", _GATE, 0.5))]
+_SHIFTED = ("Sub", "x", ("ReduceMax", "x"))
+_TOTAL = ("ReduceSum", ("Exp", _SHIFTED))
+_SOFTMAXES = {"Softmax": ("Div", ("Exp", _SHIFTED), _TOTAL), "LogSoftmax": ("Sub", _SHIFTED, ("Log", _TOTAL))}
+_SINGLE_AXIS_OPSET = 13  # Before it, Softmax spans all axes from the given one on.
 
 
 def with_fused_layers(program: Program, constants: Mapping[str, Array]) -> Program:
@@ -33,14 +37,18 @@ class _Matcher:
         self._constants = constants
 
     def fused(self, node: Node) -> Node:
-        for pattern in _LAYER_NORMS:
-            found = self._match(pattern, node.outputs[0], {})
+        for norm in _LAYER_NORMS:
+            found = self._match(norm, node.outputs[0], {})
             if found and (epsilon := self._scalar(found["epsilon"])) is not None:
                 settings = {"axes": found["axes"], "epsilon": epsilon}
                 return replace(node, op="Standardize", inputs=[found["x"]], attributes=settings)
         for gelu in _GELUS:
             if found := self._match(gelu, node.outputs[0], {}):
                 return replace(node, op="Gelu", inputs=[found["x"]])
+        for op, pattern in _SOFTMAXES.items():
+            if (found := self._match(pattern, node.outputs[0], {})) and len(found["axes"]) == 1:
+                settings = {"axis": found["axes"][0]}
+                return replace(node, op=op, inputs=[found["x"]], attributes=settings, opset=_SINGLE_AXIS_OPSET)
         return node
 
     def _scalar(self, name: str) -> float | None:
@@ -55,18 +63,21 @@ class _Matcher:
         node = self._producers.get(name)
         if node is None or node.op != pattern[0]:
             return None
-        if node.op == "ReduceMean":
+        if node.op.startswith("Reduce"):
             axes = self._kept_axes(node)
             bound = _bind(found, "axes", axes) if axes else None
             return bound and self._match(pattern[1], node.inputs[0], bound)
         for inputs in (node.inputs, node.inputs[::-1]) if node.op in ("Add", "Mul") else (node.inputs,):
-            bound = found
-            for part, operand in zip(pattern[1:], inputs, strict=True):
-                if (bound := self._match(part, operand, bound)) is None:
-                    break
-            else:
+            if (bound := self._match_all(pattern[1:], inputs, found)) is not None:
                 return bound
         return None
+
+    def _match_all(self, patterns: tuple[Pattern, ...], names: list[str], found: Bindings) -> Bindings | None:
+        for pattern, name in zip(patterns, names, strict=True):
+            if (bound := self._match(pattern, name, found)) is None:
+                return None
+            found = bound
+        return found
 
     def _kept_axes(self, node: Node) -> list[int] | None:
         if not node.attributes.get("keepdims", 1):

@@ -11,15 +11,12 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from .._arrays import Array
+from .._files import check_is_model
 from ._values import dtype_of
 
 _LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model; fetch the model with `git lfs pull`",
-    b"<!doctype html": "an HTML page, not the model; download the raw file",
-    b"<html": "an HTML page, not the model; download the raw file",
-    b"<?xml": "an XML page, not the model; download the raw file",
-    b"gguf": "a GGUF file, not an ONNX model; read it with gl.load",
-    b"pk\x03\x04": "a ZIP archive, such as a PyTorch checkpoint, not an ONNX model",
+    b"GGUF": "a GGUF file, not an ONNX model; read it with gl.load",
+    b"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint, not an ONNX model",
     b"\x80": "a pickle, not an ONNX model; pickles are never loaded",
 }
 # Element types that are packed several to a byte.
@@ -28,6 +25,7 @@ _BITS = {"UINT4": 4, "INT4": 4, "FLOAT4E2M1": 4, "UINT2": 2, "INT2": 2, "FLOAT6E
 
 def read_model(path: str | os.PathLike[str]) -> ModelProto:
     """A model whose tensors all fit their data. External data is checked and left where it is."""
+    check_is_model(path)
     try:
         model = _parse(Path(path))
         for tensor in _tensors(model):
@@ -53,13 +51,11 @@ def read_array(tensor: TensorProto, model_path: Path | None) -> Array:
 
 def _parse(path: Path) -> ModelProto:
     with path.open("rb") as file:
-        head = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        head = file.read(4)
         for start, what in _LOOKALIKES.items():
             if head.startswith(start):
                 raise ValueError(f"this is {what}")
         size = os.fstat(file.fileno()).st_size
-        if not size:
-            raise ValueError("the file is empty")
         if size > onnx.checker.MAXIMUM_PROTOBUF:
             raise ValueError(f"the file has {size} bytes, and an ONNX file holds at most 2 GiB")
         file.seek(0)
@@ -134,11 +130,7 @@ def _external_place(tensor: TensorProto, model_path: Path) -> tuple[Path, int]:
     offset, length = entries.get("offset", "0"), entries.get("length", str(wanted))
     if not (offset.isdigit() and length.isdigit()) or int(length) != wanted:
         raise ValueError(f"{subject} has offset {offset!r} and length {length!r}, and its shape needs {wanted} bytes")
-    with file.open("rb") as data:
-        head, size = data.read(64).lower(), os.fstat(data.fileno()).st_size
-    for start, what in _LOOKALIKES.items():
-        if len(start) > 4 and head.startswith(start):  # Weights may begin with the shorter signatures by chance.
-            raise ValueError(f"{subject} is {what}")
-    if int(offset) + wanted > size:
+    check_is_model(file)
+    if int(offset) + wanted > (size := file.stat().st_size):
         raise ValueError(f"{subject} is truncated: it needs {int(offset) + wanted} bytes and has {size}")
     return file, int(offset)

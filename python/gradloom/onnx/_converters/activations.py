@@ -91,13 +91,21 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return gl.where(x < -lambd, x + bias, gl.where(x > lambd, x - bias, 0)).astype(x.dtype)
 
 
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The logarithm of a sum near 1 rounds to 0, so a nearly certain class is worked out from the others."""
+    logs = gl.log_softmax(x.astype("float32"), axis)
+    is_certain = logs > -0.01
+    others = gl.where(is_certain, 0, gl.exp(logs)).sum(axis, True)
+    return gl.where(is_certain, gl.log1p(-gl.clip(others, None, 0.5)), logs).astype(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return gl.moveaxis(gl.one_hot(gl.argmax(x, axis), x.shape[axis], x.dtype), -1, axis)
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
 def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
-    function = gl.softmax if call.node.op == "Softmax" else gl.log_softmax if call.node.op == "LogSoftmax" else _hardmax
+    function = gl.softmax if call.node.op == "Softmax" else log_softmax if call.node.op == "LogSoftmax" else _hardmax
     if call.node.opset >= 13:
         return function(x, -1 if axis is None else axis)
     first = axis_of(x, 1 if axis is None else axis)  # Before opset 13 it spans all axes from this one on.

@@ -9,7 +9,6 @@ import gradloom as gl
 
 from ..._tensor import Tensor
 from .._values import Value, is_float
-from .reductions import mean_of
 from .registry import Call, Fixed, along, axis_of, converts
 
 Reduction = Literal["none", "add", "max", "min", "mean"]
@@ -63,7 +62,7 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction 
     counts = gl.scatter_add(x.context.zeros((len(x), 1), "int64"), places, ones)
     if reduction == "mean":
         total = gl.scatter_add(x.astype("float32" if is_float(x) else "int64"), places, updates)
-        return mean_of(total, counts + 1).astype(x.dtype)
+        return (total / (counts + 1) if is_float(x) else total // (counts + 1)).astype(x.dtype)
     if reduction != "none":  # The best update of each place comes last.
         order = gl.argsort(updates, 0, descending=reduction == "min")
         places, updates = gl.take(rows, order), gl.take_along_axis(updates, order, 0)

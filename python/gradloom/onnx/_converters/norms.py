@@ -7,6 +7,7 @@ import gradloom as gl
 
 from ..._tensor import Tensor
 from .._program import Node
+from .activations import log_softmax
 from .registry import Call, Fixed, Ints, axis_of, converts
 
 LossReduction = Literal["none", "sum", "mean"]
@@ -128,6 +129,6 @@ def cross_entropy(
     ignore_index: int | None = None,
     reduction: LossReduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    logs = gl.log_softmax(scores.astype("float32"), 1)
+    logs = log_softmax(scores.astype("float32"), 1)
     loss = likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction)
     return loss.astype(scores.dtype), logs.astype(scores.dtype)

@@ -29,9 +29,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError(f"it needs two matrices, not shapes {a.shape} and {b.shape}")
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    if b.ndim != 2:
+        raise ValueError(f"its second input must be a matrix, not of shape {b.shape}")
+    y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
         y = y + (c if beta == 1 else c * beta)

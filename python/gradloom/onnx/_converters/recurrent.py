@@ -116,6 +116,8 @@ def _unrolled(step: Step, projected: Tensor, state: State, lengths: Tensor | Non
             outputs[time] = gl.where(is_live, after[0], 0)
             after = tuple(gl.where(is_live, new, old) for new, old in zip(after, state, strict=True))
         state = after
+    if lengths is not None:  # As in ONNX Runtime, an empty sample ends with zeros.
+        state = tuple(gl.where((lengths > 0)[:, None], part, 0) for part in state)
     return (gl.stack([outputs[time] for time in sorted(outputs)]), *state)
 
 

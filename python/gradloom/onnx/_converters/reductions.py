@@ -13,7 +13,7 @@ from .._values import Value, is_float
 from .registry import Call, Ints, along, axis_of, converts
 
 
-def mean_of(total: Tensor, count: Tensor | int) -> Tensor:
+def _mean(total: Tensor, count: int) -> Tensor:
     """Integers round toward zero."""
     return total / count if is_float(total) else gl.sign(total) * (abs(total) // count)
 
@@ -33,7 +33,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
     "ReduceLogSum": lambda x, axes: gl.log(x.sum(axes, True)),
     "ReduceLogSumExp": lambda x, axes: gl.logsumexp(x, axes, True),
     "ReduceMax": lambda x, axes: _extreme(x, axes, True),
-    "ReduceMean": lambda x, axes: mean_of(x.sum(axes, True), math.prod(x.shape[axis] for axis in axes)),
+    "ReduceMean": lambda x, axes: _mean(x.sum(axes, True), math.prod(x.shape[axis] for axis in axes)),
     "ReduceMin": lambda x, axes: _extreme(x, axes, False),
     "ReduceProd": lambda x, axes: gl.prod(x, axes, True),
     "ReduceSum": lambda x, axes: x.sum(axes, True),

@@ -61,7 +61,7 @@ def resize(
     y, outside = x if mode == "nearest" else x.astype("float32"), np.zeros((), bool)
     for axis, factor, count, region in zip(chosen, factors, counts.astype(int), regions, strict=True):
         size, trailing = x.shape[axis], [1] * (x.ndim - 1 - axis)
-        if factor == 1 and not crops:
+        if factor == 1 and coordinate_transformation_mode not in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
             continue
         positions = _positions(coordinate_transformation_mode, size, count, factor, *region)
         if crops:
@@ -89,18 +89,18 @@ def _positions(mode: Transformation, size: int, count: int, factor: float, start
         case "asymmetric":
             return index / factor
         case "align_corners":
-            return index * (size - 1) / (extent - 1) if extent > 1 else index * 0
+            return index * (size - 1) / (count - 1) if count > 1 else index * 0
         case "tf_half_pixel_for_nn":
             return (index + 0.5) / factor
         case "tf_crop_and_resize":
-            return (start + (end - start) * (index / (extent - 1) if extent > 1 else index + 0.5)) * (size - 1)
+            return (start + (end - start) * (index / (count - 1) if count > 1 else index + 0.5)) * (size - 1)
         case "pytorch_half_pixel" if count == 1:
             return index * 0
     return (index + 0.5) / factor - 0.5 + (size / 2 * (1 - count / extent) if mode == "half_pixel_symmetric" else 0)
 
 
 def _rounded(positions: Array, mode: Rounding) -> Array:
-    exact = positions.round(9)  # Dividing by a rounded ratio must not move a position off a whole or a half.
+    exact = positions.round(9).astype(np.float32)  # A rounded scale must not move a position off a whole or a half.
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
     return np.asarray((np.floor if mode in ("floor", "round_prefer_ceil") else np.ceil)(exact + shift))
 

@@ -111,9 +111,10 @@ def pad(
 ) -> Tensor:
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[slice(None) if axes is None else axes] = np.reshape(pads, (2, -1)).T
-    x, widths = gl.pad(x, np.minimum(widths, 0)), np.maximum(widths, 0)  # Cropping comes first.
-    if value is None or value.size == 0 or mode != "constant":
-        return gl.pad(x, widths, mode)
+    if mode != "constant":  # Cropping comes first.
+        return gl.pad(gl.pad(x, np.minimum(widths, 0)), np.maximum(widths, 0), mode)
+    if value is None or value.size == 0:
+        return gl.pad(x, widths)
     if isinstance(value, np.ndarray):
         return gl.pad(x, widths, constant_values=float(value.item()) if is_float(value) else value.item())
     return gl.where(gl.pad(gl.ones_like(x, "bool"), widths), gl.pad(x, widths), value.reshape(()))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import gradloom as gl
 
 from ..._arrays import Array
 from ..._tensor import Tensor
+from .._program import Node
 from .._values import UnsupportedError
 from .indexing import scatter_rows
 from .registry import Call, Ints, converts
@@ -175,7 +176,14 @@ def max_pool(
     return y, (winners + call.context.arange(0, x.size, area).reshape(x.shape[:2], 1, 1)).reshape(y.shape)
 
 
-@converts("AveragePool")
+def _average_pool_problems(node: Node) -> Iterator[str]:
+    """onnx's own case and ONNX Runtime disagree on the divisor of the last window."""
+    settings = node.attributes
+    if settings.get("ceil_mode") and settings.get("count_include_pad") and set(settings.get("dilations", ())) - {1}:
+        yield "AveragePool attribute dilations together with ceil_mode and count_include_pad"
+
+
+@converts("AveragePool", check=_average_pool_problems)
 def average_pool(
     x: Tensor,
     *,

@@ -15,7 +15,7 @@ Handle = _core.Tensor
 
 _ROWS = ("softmax", "log_softmax", "standardize", "cumulative_sum", "arg_extreme", "argsort")
 _IMAGES = ("max_pool", "sum_pool", "sum_pool_grad", "conv", "conv_input_grad", "label_loss")
-MARKERS = ("stop_gradient", "custom_gradient")
+MARKERS = ("stop_gradient", "custom_gradient", "gradient")
 
 
 class Place(NamedTuple):
@@ -80,6 +80,8 @@ class _Spread:
         operand = node.inputs[slot]
         if node.op == "reshape":
             return self._reshaped(node, operand.shape, place, node.shape)
+        if node.op in ("slice", "assemble") and node.attrs["axis"] == [place.axis]:
+            return _in_blocks(node, operand.shape[place.axis] // place.outer, node)
         for axis, source in _axis_sources(node, slot).items():
             if source == place.axis and node.shape[axis] == operand.shape[source]:
                 return Place(axis, place.outer)
@@ -93,6 +95,8 @@ class _Spread:
             if self._size == 1 and source.id in self._places:  # Which of several axes of size 1 is already settled.
                 return []
             return [(source, self._reshaped(node, node.shape, place, source.shape))]
+        if node.op in ("slice", "assemble") and node.attrs["axis"] == [place.axis]:
+            return [(x, _in_blocks(node, node.shape[place.axis] // place.outer, x)) for x in node.inputs]
         sources = [(operand, _axis_sources(node, slot).get(place.axis)) for slot, operand in enumerate(operands(node))]
         if node.op in ELEMENTWISE or node.op == "broadcast":
             sources = [(x, axis) for x, axis in sources if axis is not None and x.shape[axis] != 1]
@@ -108,6 +112,15 @@ class _Spread:
                 is_before_own_axis = outer // before == target[axis] > 1 and target[axis + 1 : axis + 2] == (1,)
                 return Place(axis + 1) if is_before_own_axis else Place(axis, outer // before)
         raise FixedBatchError(node)
+
+
+def _in_blocks(node: Handle, block: int, tensor: Handle) -> Place:
+    """The place in `tensor`, where `node` cuts or joins between whole batches, as an RNN does between its steps."""
+    attrs, (axis,) = node.attrs, node.attrs["axis"]
+    marks = [*attrs.get("start", ()), *attrs.get("starts", ()), *(x.shape[axis] for x in (node, *node.inputs))]
+    if any(mark % block for mark in marks) or attrs.get("step", [1]) != [1] or not tensor.shape[axis]:
+        raise FixedBatchError(node)
+    return Place(axis, tensor.shape[axis] // block)
 
 
 def _axis_sources(node: Handle, slot: int) -> dict[int, int]:

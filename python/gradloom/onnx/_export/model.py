@@ -70,11 +70,20 @@ def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
     # The interface gets its names first, so that nothing else takes them.
     writer.names.update((node.id, writer.unique(node.name or "input")) for node in inputs)
     output_names = [writer.unique(node.name if node.name and node.inputs else "output") for node in outputs]
+    output_ids = {node.id for node in outputs}
     parameters = [node for node in nodes if node.op == "param"]
     writer.names.update((node.id, writer.unique(node.name or "parameter")) for node in parameters)
     for node in nodes:
-        if node.id not in writer.names:
+        if node.id in writer.names:
+            continue
+        if 0 in node.shape:  # Runtimes refuse many ops that give nothing.
+            writer.names[node.id] = writer.filled(node, 0)
+        else:
             writer.names[node.id] = RULES[node.op](writer, node, *(writer.names[x.id] for x in operands(node)))
+        if node.name and node.inputs and node.id not in output_ids:  # So that `load` can be asked for it.
+            name = writer.unique(node.name)
+            writer.nodes.append(helper.make_node("Identity", [writer.names[node.id]], [name]))
+            writer.names[node.id] = name
     for node, name in zip(outputs, output_names, strict=True):
         writer.nodes.append(helper.make_node("Identity", [writer.names[node.id]], [name]))
     model = ModelProto(ir_version=_IR_VERSION, producer_name="gradloom", producer_version=gl.__version__)

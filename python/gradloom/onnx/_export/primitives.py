@@ -53,7 +53,7 @@ def _reshape(w: Writer, node: Handle, x: str) -> str:
     shape = list(node.shape)
     if node.id in w.places:
         shape[w.places[node.id].axis] = -1
-    return w("Reshape", x, shape, **({"allowzero": 1} if 0 in shape else {}))
+    return w("Reshape", x, shape)
 
 
 @_writes("permute")
@@ -69,9 +69,11 @@ def _broadcast(w: Writer, node: Handle, x: str) -> str:
 
 @_writes("slice")
 def _slice(w: Writer, node: Handle, x: str) -> str:
-    (start,), (count,), (step,) = (node.attrs[key] for key in ("start", "count", "step"))
+    (axis,), (start,), (count,), (step,) = (node.attrs[key] for key in ("axis", "start", "count", "step"))
     end = start + count * step
-    return w("Slice", x, [start], [end if end >= 0 else -(2**63)], node.attrs["axis"], [step])
+    return w(
+        "Slice", x, w.extent(node, axis, start), w.extent(node, axis, end if end >= 0 else -(2**63)), [axis], [step]
+    )
 
 
 @_writes("assemble")

@@ -65,13 +65,20 @@ class Writer:
     def shape(self, node: Handle, sizes: Sequence[int] | None = None) -> str:
         """The shape of `node` at the batch size that the model is run with. `sizes` may differ on its other axes."""
         sizes = list(node.shape if sizes is None else sizes)
-        if node.id not in self.places or self.batch_input is None:
+        if node.id not in self.places:
             return self.number(sizes)
-        self._batch = self._batch or self("Shape", self.names[self.batch_input.id], end=1)
         axis = self.places[node.id].axis
-        multiple = sizes[axis] // self.batch_input.shape[0]
-        size = self._batch if multiple == 1 else self("Mul", self._batch, multiple)
-        return self("Concat", *filter(None, (sizes[:axis], size, sizes[axis + 1 :])), axis=0)
+        return self(
+            "Concat", *filter(None, (sizes[:axis], self.extent(node, axis, sizes[axis]), sizes[axis + 1 :])), axis=0
+        )
+
+    def extent(self, node: Handle, axis: int, size: int) -> str:
+        """A size or position along an axis of `node`, as a list of one. It grows with the batch if that lies there."""
+        if self.batch_input is None or node.id not in self.places or self.places[node.id].axis != axis:
+            return self.number([size])
+        self._batch = self._batch or self("Shape", self.names[self.batch_input.id], end=1)
+        multiple = size // self.batch_input.shape[0]
+        return self._batch if multiple == 1 else self("Mul", self._batch, multiple)
 
     def filled(self, node: Handle, value: float, sizes: Sequence[int] | None = None) -> str:
         """A tensor of one value, with the dtype of `node` and its shape, or `sizes`."""
