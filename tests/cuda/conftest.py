@@ -6,15 +6,9 @@ import pytest
 
 
 class RealGpu:
-    """Has the emulator's methods, with nothing to do."""
+    """It needs no rehearsal."""
 
     def rehearse(self, function):
-        pass
-
-    def check_guards(self):
-        pass
-
-    def compile_with_nvrtc(self):
         pass
 
 
@@ -35,7 +29,9 @@ def gpu(request):
     """After a test, checks the guards around the memory and that NVRTC takes each kernel that the test used."""
     device = RealGpu() if _is_real() else request.getfixturevalue("emulated_gpu")
     yield device
-    device.check_guards()
+    if not _is_real():
+        device.check_guards()
+        device.check_syntax()
 
 
 @pytest.fixture

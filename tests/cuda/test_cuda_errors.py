@@ -45,7 +45,7 @@ def test_a_bad_constant_index_raises_on_every_run(gpu):
 def test_a_numpy_op_is_refused(gpu):
     ctx = gl.Context("cuda")
     with pytest.raises(NotImplementedError, match="numpy_op"):
-        gl.numpy_op(np.cbrt)(ctx.state([8.0])).numpy()
+        gl.numpy_op(lambda x: np.cbrt(x))(ctx.state([8.0])).numpy()
 
 
 def test_running_out_of_memory_leaves_the_context_usable(gpu):

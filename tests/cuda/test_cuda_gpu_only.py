@@ -109,3 +109,11 @@ def test_mnist(data_dir, tmp_path, model, least):
     command("train", model, tmp_path / "model.gguf", part="train")
     report = command("evaluate", tmp_path / "model.gguf", part="t10k")
     assert float(re.findall(r"acc\w*\W+([\d.]+)", report)[-1]) >= least
+
+
+@pytest.mark.parametrize("first", range(0, 360, 15))
+def test_random_graphs(first):
+    from random_programs import expressions, networks
+
+    for seed in range(first, first + 15):
+        (networks if seed % 3 == 0 else expressions).check(seed, {"cuda": gl.Context("cuda")}, [])

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .driver import Call, Driver, KernelCall, Node
+from .driver import Call, Driver, KernelCall, Memory, Node
 from .jobs import SCRATCH_BASE, Gemm, Job, Lowering, kernel_source
 from .lower import jobs_of
 from .schedule import Launch, schedule
@@ -14,6 +14,22 @@ from .steps import Step
 
 if TYPE_CHECKING:
     from .device import Device
+
+
+def calls_for(launches: Sequence[Sequence[Job | Gemm]], driver: Driver, scratch: Memory) -> list[Call]:
+    """Each launch is one call to cuBLAS, or jobs that share a kernel."""
+    kernels = [[job for job in jobs if isinstance(job, Job)] for jobs in launches]
+    functions = iter(driver.load([kernel_source(jobs) for jobs in kernels if jobs]))
+    calls: list[Call] = []
+    for (first, *_), jobs in zip(launches, kernels, strict=True):
+        if isinstance(first, Gemm):
+            calls.append(first)
+            continue
+        addresses = [operand.address for job in jobs for _, operand in job.pointers.values()]
+        addresses = [at - SCRATCH_BASE + scratch.address if at >= SCRATCH_BASE else at for at in addresses]
+        blocks, shared_bytes = sum(job.blocks for job in jobs), max(job.shared_bytes for job in jobs)
+        calls.append(KernelCall(next(functions), blocks, shared_bytes, addresses))
+    return calls
 
 
 class Executable:
@@ -33,7 +49,7 @@ class Executable:
         )
         self.launches: list[Launch] = schedule(jobs)
         setup_launches = schedule(setup_jobs)
-        calls = self._calls([launch.jobs for launch in (*setup_launches, *self.launches)])
+        calls = calls_for([launch.jobs for launch in (*setup_launches, *self.launches)], self._driver, self._scratch)
         self._setup_calls, self._run_calls = calls[: len(setup_launches)], calls[len(setup_launches) :]
         self._has_run = False
 
@@ -65,21 +81,5 @@ class Executable:
 
     @functools.cached_property
     def _calls_by_step(self) -> list[list[Call]]:
-        calls = iter(self._calls([[job] for jobs in self._jobs_by_step for job in jobs]))
+        calls = iter(calls_for([[job] for jobs in self._jobs_by_step for job in jobs], self._driver, self._scratch))
         return [[next(calls) for _ in jobs] for jobs in self._jobs_by_step]
-
-    def _calls(self, launches: Sequence[Sequence[Job | Gemm]]) -> list[Call]:
-        kernels = [[job for job in jobs if isinstance(job, Job)] for jobs in launches]
-        functions = iter(self._driver.load([kernel_source(jobs) for jobs in kernels if jobs]))
-        calls: list[Call] = []
-        for (first, *_), jobs in zip(launches, kernels, strict=True):
-            if isinstance(first, Gemm):
-                calls.append(first)
-                continue
-            addresses = [self._placed(operand.address) for job in jobs for _, operand in job.pointers.values()]
-            blocks, shared_bytes = sum(job.blocks for job in jobs), max(job.shared_bytes for job in jobs)
-            calls.append(KernelCall(next(functions), blocks, shared_bytes, addresses))
-        return calls
-
-    def _placed(self, address: int) -> int:
-        return address - SCRATCH_BASE + self._scratch.address if address >= SCRATCH_BASE else address

@@ -148,10 +148,11 @@ def _reduction_jobs(step: Step, lowering: Lowering, may_split: bool = True) -> l
         folded_threads = min(THREADS // min(across, power_of_two_from(kept)), power_of_two_from(ceil_div(folded, 2)))
     kept_blocks, rounds = ceil_div(kept, THREADS // folded_threads), ceil_div(folded, folded_threads)
     splits = 1
-    if may_split and rounds > UNSPLIT_ROUNDS:
+    # Other work need not wait for the second kernel, if the first one stores values too.
+    if may_split and rounds > (UNSPLIT_ROUNDS if len(reduced) == len(step.outputs) else UNSPLIT_ROUNDS // 4):
         # Splits fill the device, and keep each thread's float32 sum short enough to stay accurate.
         filling = 4 * lowering.hardware.multiprocessors // kept_blocks
-        rounds = ceil_div(rounds, max(1, min(filling, rounds // 4), rounds // 256))
+        rounds = ceil_div(rounds, max(1, min(filling, rounds // 2), rounds // 256))
         splits = ceil_div(folded, rounds * folded_threads)
 
     outputs, finals = list(step.outputs), [step.outputs[i] for i in reduced]

@@ -10,7 +10,7 @@ from . import tiling
 from .jobs import FOLD_BYTES, THREADS, Gemm, Job, Lowering, blocks_for
 from .maps import add_map_code
 from .steps import Operand, Step, ceil_div, copy_step, power_of_two_from
-from .tiling import Problem
+from .tiling import Problem, Tiling
 from .windows import window_constants, window_reach
 
 # A smaller or thinner product takes less time than the separate kernel that cuBLAS would need for its epilogue.
@@ -55,7 +55,7 @@ def _column_major(operand: Operand) -> tuple[bool, int]:
     return True, across if columns > 1 else rows
 
 
-def _gemm(step: Step, tf32: bool) -> Gemm:
+def cublas_call(step: Step, tf32: bool) -> Gemm:
     """A row-major a @ b is the column-major b.T @ a.T."""
     (a, b), (out,) = step.inputs, step.outputs
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
@@ -149,12 +149,19 @@ def _storing(destination: Operand) -> Step:
 
 
 def implicit_product(step: Step) -> Implicit:
-    return _matmul(step) if step.kernel == "matmul" else _convolution(step)
+    product = _matmul(step) if step.kernel == "matmul" else _convolution(step)
+    operands = (*step.epilogue.inputs, *step.epilogue.outputs) if step.epilogue else step.outputs
+    streams = sum(not operand.is_product and 0 not in operand.strides for operand in operands)
+    return product._replace(problem=product.problem._replace(epilogue_streams=streams))
 
 
 def product_jobs(step: Step, lowering: Lowering) -> list[Job | Gemm]:
     if step.epilogue is None and suits_cublas(step):
-        return [_gemm(step, lowering.tf32)]
+        return [cublas_call(step, lowering.tf32)]
+    return list(implicit_jobs(step, lowering))
+
+
+def implicit_jobs(step: Step, lowering: Lowering, tiles: Tiling | None = None) -> list[Job]:
     product = implicit_product(step)
     problem, columns = product.problem, product.columns
     rows = step.outputs[0].count // columns
@@ -165,7 +172,7 @@ def product_jobs(step: Step, lowering: Lowering) -> list[Job | Gemm]:
         _add_epilogue(job, epilogue, 1, lowering)
         return [job]
 
-    tiles = tiling.choose(problem, lowering.hardware, lowering.tf32)
+    tiles = tiles or tiling.choose(problem, lowering.hardware, lowering.tf32)
     function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
     job = Job(function, "products", tiles.blocks(problem), tiles.shared_bytes(problem), True, tiles._asdict())
     _add_operands(job, step, product)

@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     a_width: int
     b_along_k: bool
     b_width: int
+    epilogue_streams: int = 1  # The operands as large as the result that its epilogue loads or stores.
 
 
 class Tiling(NamedTuple):
@@ -103,7 +104,7 @@ def candidates(problem: Problem, hardware: Hardware, tf32: bool) -> Iterator[Til
                 yield tiling
 
 
-def estimated_cycles(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
+def estimated_time(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
     turns = ceil_div(tiling.blocks(problem), hardware.multiprocessors)
     products = tiling.tile_m * tiling.tile_n * tiling.tile_k
     rate = 400 if tiling.uses_tensor_cores else 128 / (1 + 4 / tiling.part_m + 4 / tiling.part_n) * 1.5
@@ -111,9 +112,10 @@ def estimated_cycles(problem: Problem, tiling: Tiling, hardware: Hardware) -> fl
     handed_over = tiling.teams * tiling.tile_m * tiling.tile_n
     block = tiling.rounds * (products / rate + copies * 0.35 + 60) + handed_over / 12 + 200
     summing = 3500 + problem.batches * problem.m * problem.n * tiling.splits / 250 if tiling.splits > 1 else 0
-    return turns * block + summing
+    moved = problem.epilogue_streams * tiling.tile_m * tiling.tile_n / 6 if tiling.splits == 1 else 0
+    return turns * (block + moved) + summing
 
 
 @functools.cache
 def choose(problem: Problem, hardware: Hardware, tf32: bool) -> Tiling:
-    return min(candidates(problem, hardware, tf32), key=lambda tiling: estimated_cycles(problem, tiling, hardware))
+    return min(candidates(problem, hardware, tf32), key=lambda tiling: estimated_time(problem, tiling, hardware))

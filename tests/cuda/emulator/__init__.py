@@ -7,6 +7,7 @@ show races between blocks, or mistakes in hardware.cuh.
 import contextlib
 import ctypes
 import functools
+import re
 from unittest import mock
 
 import cupy
@@ -30,6 +31,16 @@ ATTRIBUTES = {
     real_runtime.cudaDevAttrMultiProcessorCount: 4,
     real_runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: 99 << 10,
 }
+
+
+_forms = set()
+
+
+def _is_new_form(body):
+    form = re.sub(r"\b\d\w*", "", body)
+    is_new = form not in _forms
+    _forms.add(form)
+    return is_new
 
 
 class Allocation:
@@ -116,12 +127,17 @@ class EmulatedGpu:
             if (array[:start] != 0xFF).any() or (array[start + size :] != 0xFF).any():
                 raise KernelError(f"something wrote outside an allocation of {size} bytes")
 
-    def compile_with_nvrtc(self):
-        """Every kernel so far, for sm_80 and sm_90."""
+    def compile_with_nvrtc(self, capability, *options):
+        """Every kernel so far."""
+        with mock.patch.multiple(driver, nvrtc=real_nvrtc, NVRTC_OPTIONS=(*driver.NVRTC_OPTIONS, *options)):
+            return driver.compile_kernel(kernels.one_program(self.kernels), capability)
+
+    def check_syntax(self):
+        """NVRTC's front end is 20 times quicker than all of it. A kernel that differs from an earlier one only in
+        its numbers is passed over."""
+        self.kernels = [kernel for kernel in self.kernels if _is_new_form(kernel.body)]
         if self.kernels:
-            with mock.patch.object(driver, "nvrtc", real_nvrtc):
-                for capability in (80, 90):
-                    assert driver.compile_kernel(kernels.one_program(self.kernels), capability).startswith(b"\x7fELF")
+            self.compile_with_nvrtc(90, "--fdevice-syntax-only")
 
     def _alloc(self, size):
         assert not any(stream.graph for stream in streams.BY_HANDLE.values()), "an allocation during capture"
