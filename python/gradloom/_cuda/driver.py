@@ -288,7 +288,7 @@ class Driver:
                 self._cublas_for(lane)  # Nothing may be allocated during capture.
         origin, *branches = (self._lanes[lane] for lane in sorted({0, *(node.lane for node in nodes)}))
         awaited = {index for node in nodes for index in node.waits}
-        events = {}
+        events: dict[int, Any] = {}
         origin.begin_capture()
         try:
             start = origin.record()

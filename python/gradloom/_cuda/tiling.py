@@ -11,7 +11,7 @@ from .steps import ceil_div, power_of_two_from
 
 
 class Problem(NamedTuple):
-    """`batches` products of (m, k) by (k, n). Each operand runs along k or not, and is copied 1 or 4 floats at a time."""
+    """`batches` products of (m, k) by (k, n). Each operand runs along k or not, and is copied in packs of 1 or 4."""
 
     batches: int
     m: int
