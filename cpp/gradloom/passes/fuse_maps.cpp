@@ -13,17 +13,22 @@ constexpr int64_t kSmallMap = 4096;
 
 bool is_same(const Operand& a, const Operand& b) { return a.buffer == b.buffer && a.layout.same_elements(b.layout); }
 
-// Gives both maps one shape, in which the consumer meets the producer's values at the index that made them.
-bool align(Step& producer, Step& consumer) {
-  for (const Operand& made : producer.outputs) {
-    const auto used = std::ranges::find(consumer.inputs, made.buffer, &Operand::buffer);
-    if (used == consumer.inputs.end()) continue;
-    if (is_same(made, *used)) return true;
-    permute_map(producer, made.layout.order());
-    permute_map(consumer, used->layout.order());
-    return reshape_map(producer, Shape(consumer.shape())) || reshape_map(consumer, Shape(producer.shape()));
+// Gives both maps one shape, in which they meet the elements of a buffer that they share at the same index.
+bool align_on(Step& first, const std::vector<Operand>& of_first, Step& second, const std::vector<Operand>& of_second) {
+  for (const Operand& early : of_first) {
+    const auto late = std::ranges::find(of_second, early.buffer, &Operand::buffer);
+    if (late == of_second.end()) continue;
+    if (is_same(early, *late)) return true;
+    permute_map(first, early.layout.order());
+    permute_map(second, late->layout.order());
+    return reshape_map(first, Shape(second.shape())) || reshape_map(second, Shape(first.shape()));
   }
   return false;
+}
+
+// The second map reads what the first makes, or replaces what it reads.
+bool align(Step& first, Step& second) {
+  return align_on(first, first.outputs, second, second.inputs) || align_on(first, first.inputs, second, second.outputs);
 }
 
 std::optional<std::vector<bool>> folded_axes(const Step& map) {

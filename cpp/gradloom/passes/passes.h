@@ -12,6 +12,9 @@ Graph with_explicit_writes(const Graph& graph);
 Graph simplify(const Graph& graph);
 // Moves an unchanging per-channel scale, such as batch norm's, from a convolution's output into its weights.
 Graph fold_scales(const Graph& graph);
+// Applies ReLU's gradient before that of the max pool which follows it, where there are fewer elements, and likewise
+// takes per-channel sums, such as a bias's gradient, from the pooled gradient.
+Graph shrink_pool_gradients(const Graph& graph);
 
 // Chooses layouts and makes one step per node. Views become operands, and each write follows its target's readers.
 Schedule lower(const Graph& graph);

@@ -84,7 +84,7 @@ class Slicer {
     }
     if (!follows_run && !writes_leaf) return schedule_.steps.push_back(std::move(step));
     if (!writes_leaf && join(step)) return;
-    if (is_product && can_open_run(step)) {
+    if (is_product) {
       close_run();
       return place(std::move(step));
     }

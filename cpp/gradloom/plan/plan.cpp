@@ -10,6 +10,7 @@ Schedule schedule_of(const Graph& source, const Target& target) {
   verify(graph, "explicit writes");
   if (target.optimizes) {
     verify(graph = simplify(graph), "simplify");
+    verify(graph = shrink_pool_gradients(graph), "shrink pool gradients");
     verify(graph = fold_scales(graph), "fold scales");
   }
   Schedule schedule = lower(graph);

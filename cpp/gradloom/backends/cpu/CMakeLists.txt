@@ -8,7 +8,7 @@ function(gradloom_add_isa name bytes)
   target_compile_definitions(gradloom_${name} PRIVATE GRADLOOM_ISA=${name} GRADLOOM_VECTOR_BYTES=${bytes})
   target_compile_options(gradloom_${name} PRIVATE
     -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -Wno-psabi
-    $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-loop-distribute-patterns> ${ARGN})
+    $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-ter -fno-tree-loop-distribute-patterns> ${ARGN})
   set_target_properties(gradloom_${name} PROPERTIES UNITY_BUILD OFF)
   target_sources(gradloom PRIVATE $<TARGET_OBJECTS:gradloom_${name}>)
 endfunction()

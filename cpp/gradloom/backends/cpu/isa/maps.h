@@ -212,6 +212,12 @@ constexpr Named<FoldFunction> kIntegerFolds[] = {{"add", FOLD(a + b)},
 template <class From, class To, auto kConvert>
 void convert_grid(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
   const int64_t in_step = from.column_stride, out_step = to.column_stride;
+  if (columns < kWidth && rows > columns &&
+      (from.row_stride != columns || to.row_stride != columns || in_step != 1 || out_step != 1)) {
+    // The long side goes inside.
+    return convert_grid<From, To, kConvert>({from.data, in_step, from.row_stride}, {to.data, out_step, to.row_stride},
+                                            columns, rows);
+  }
   if (in_step == 1 && out_step == 1 && from.row_stride == columns && to.row_stride == columns) {
     columns *= rows;
     rows = 1;
