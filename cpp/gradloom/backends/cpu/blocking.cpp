@@ -1,5 +1,6 @@
 #include "gradloom/backends/cpu/blocking.h"
 
+#include <array>
 #include <cmath>
 
 #include "gradloom/backends/cpu/machine.h"
@@ -88,6 +89,44 @@ Panels::Panels(const ProductForm& form, const Kernels& preferred)
   tile_rows = form.is_channelwise ? 7 : kernels.tile_rows[vectors - 1];
 }
 
+Finish shifted(Finish finish, int64_t columns) {
+  for (const float** pointer : {&finish.addend, &finish.bias, &finish.gate}) {
+    if (*pointer) *pointer += columns;
+  }
+  return finish;
+}
+
+void Panels::multiply(Block block, int64_t columns, int64_t panel_stride) const {
+  // A last tile of very few rows would leave the multipliers idle, so the last two share their rows evenly.
+  const int64_t tile = tile_rows, rows = block.rows, rest = rows % tile;
+  const int64_t tail = rest && rows > tile ? rest + tile : rest;
+  const int64_t lower = tail > tile ? tail / 2 : tail, upper = tail - lower;
+  const std::array<std::array<int64_t, 2>, 3> groups{{{rows - tail, tile}, {upper, upper}, {lower, lower}}};
+  // The next panel is fetched evenly over this one's tiles.
+  const int64_t tiles = ceil_div(rows, tile);
+  block.prefetch_step = std::min<int64_t>(ceil_div(16 * width, tiles), 64);
+  const int64_t *const a_rows = block.a_rows, *const c_rows = block.c_rows;
+  for (int64_t column = 0; column < columns; column += width) {
+    block.columns = std::min(width, columns - column);
+    const auto& by_height = kernels.tile[block.columns == width ? vectors - 1 : (block.columns - 1) / kernels.width];
+    block.a_rows = a_rows;
+    block.c_rows = c_rows;
+    block.prefetch = reinterpret_cast<const char*>(block.b + panel_stride);
+    for (const auto& [count, height] : groups) {
+      if (count == 0) continue;
+      block.rows = count;
+      by_height[height - 1](block);
+      block.a_rows += count;
+      block.c_rows += count;
+      block.prefetch +=
+          (count == height ? 1 : tiles - (tail > 0) - (upper > 0)) * (block.depth / 4) * block.prefetch_step;
+    }
+    block.b += panel_stride;
+    block.c += width;
+    block.finish = shifted(block.finish, width);
+  }
+}
+
 Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting& setting, bool b_is_packed,
                    bool buffers_sums, bool may_split_depth)
     : b_source(source_of_b(form, panels, b_is_packed)) {
@@ -114,8 +153,9 @@ Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting&
   if (b_source == Source::PackedPerBlock && rows <= row_limit && depth > 64)
     column_limit = form.b_column_stride == 1 ? tune("GL_N1", 128) : tune("GL_N2", 64);
   if (buffers_sums) {
-    column_limit = std::min(column_limit, std::clamp<int64_t>(cache_floats / 2 / block_depth, 256, 1024));
-    if (depth <= 64) row_limit = std::min(row_limit, tune("GL_EB", 8192) / std::min(column_limit, columns));
+    // The epilogue streams its operands from far memory, which is fastest in whole rows.
+    column_limit = std::clamp<int64_t>(cache_floats / 2 / block_depth, 1024, 8192);
+    if (depth <= 64) row_limit = std::min(row_limit, 24576 / std::min(column_limit, columns));
   }
   block_columns = even_block(columns, column_limit, panels.width);
   block_rows = even_block(rows, row_limit, panels.tile_rows);

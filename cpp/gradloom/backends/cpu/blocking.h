@@ -9,10 +9,16 @@ namespace gradloom::cpu {
 struct Panels {
   Panels(const ProductForm& form, const Kernels& preferred);
 
+  // Runs the tile kernels over `columns` columns of a block, whose panels lie `panel_stride` apart.
+  void multiply(Block block, int64_t columns, int64_t panel_stride) const;
+
   const Kernels& kernels;
   int64_t vectors, width, count;
   int64_t tile_rows;
 };
+
+// The same finish, for the columns from `columns` on.
+Finish shifted(Finish finish, int64_t columns);
 
 enum class Source { InPlace, PackedBefore, PackedPerBlock };
 

@@ -69,6 +69,16 @@ using CopyFunction = void (*)(const Grid& from, const Grid& to, int64_t rows, in
 using FoldFunction = void (*)(void* out, const void* in, int64_t rows, int64_t columns);
 using RowFunction = void (*)(const float* in, float* out, int64_t rows, int64_t columns, float epsilon);
 
+// Winograd's F(m x m, 3 x 3), over contiguous channels. The (m + 2)^2 transformed values lie `point_stride` apart.
+struct Winograd {
+  // One input channel's nine taps, for `outputs` of the `width` columns of a panel.
+  void (*filter)(const float* taps, int64_t tap_stride, int64_t outputs, int64_t width, float* points,
+                 int64_t point_stride);
+  void (*input)(const float* corner, int64_t row_stride, int64_t channels, float* points, int64_t point_stride);
+  // Finishes the tile's pixels, whose offsets are the block's c_rows; a negative one lies outside the image.
+  void (*output)(const float* points, int64_t point_stride, const Block& block);
+};
+
 template <class Function>
 struct Named {
   const char* name;  // Null ends a list.
@@ -97,6 +107,8 @@ struct Kernels {
   // past each strip.
   void (*pack_strips)(float* out, int64_t strip_stride, int64_t strip_rows, const float* a, const int64_t* a_rows,
                       const int64_t* a_depth, int64_t rows, int64_t depth);
+
+  Winograd winograd[2];  // For m = 2 and 4.
 
   const Named<MapFunction>*float_maps, *integer_maps;
   const Named<FoldFunction>*float_folds, *integer_folds;

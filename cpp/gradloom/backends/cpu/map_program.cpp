@@ -237,7 +237,14 @@ void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows
       input.copy({operands[i], input.row_stride, input.column_stride}, {slot, columns, 1}, rows, columns);
   }
   operands += inputs_.size();
+  int64_t fetched = 0;
   for (const Call& call : calls_) {
+    if (state.upcoming_count > 0) {
+      for (const int64_t until = (&call - calls_.data() + 1) * state.upcoming_bytes / std::ssize(calls_);
+           fetched < until; fetched += 64) {
+        for (int64_t i = 0; i < state.upcoming_count; ++i) __builtin_prefetch(state.upcoming[i] + fetched, 0, 2);
+      }
+    }
     const bool is_uniform = is_uniform_[call.value];
     void* const out = call.output >= 0 && outputs_[call.output].is_contiguous(rows, columns)
                           ? operands[call.output]
@@ -268,6 +275,11 @@ Step with_sums_stride(const Step& product, int64_t stride) {
   return map;
 }
 
+// Half a tile, which spreads the prefetching more evenly.
+int64_t even_tile(int64_t columns) {
+  return std::min(columns, round_up(ceil_div(columns, ceil_div(columns, kTileElements / 2)), kMaxWidth));
+}
+
 // A block that is narrower than the matrix is contiguous only row by row, which a long row makes up for.
 int64_t rows_per_tile(int64_t tile_columns, int64_t matrix_columns) {
   return tile_columns < matrix_columns && tile_columns >= 128 ? 1 : kTileElements / tile_columns;
@@ -276,7 +288,7 @@ int64_t rows_per_tile(int64_t tile_columns, int64_t matrix_columns) {
 }  // namespace
 
 BlockEpilogue::BlockEpilogue(const Step& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns)
-    : tile_columns_(std::min(block_columns, kTileElements)),
+    : tile_columns_(even_tile(block_columns)),
       tile_rows_(rows_per_tile(tile_columns_, product.epilogue->shape()[1])),
       map_(with_sums_stride(product, sums_stride)),
       program_(map_, kernels, tile_rows_) {
@@ -284,6 +296,9 @@ BlockEpilogue::BlockEpilogue(const Step& product, const Kernels& kernels, int64_
     for (const auto& [buffer, dtype, layout, batch_axis] : *operands) {
       strides_.push_back({byte_size(dtype, layout.strides[0]), byte_size(dtype, layout.strides[1]),
                           buffer == product.outputs[0].buffer});
+      strides_.back().is_streamed = operands == &map_.inputs && !strides_.back().is_sums && dtype == DType::Float32 &&
+                                    layout.strides[1] == 1 && layout.strides[0] != 0 &&
+                                    (tile_rows_ == 1 || layout.strides[0] == tile_columns_);
     }
   }
 }
@@ -295,12 +310,18 @@ void BlockEpilogue::run(std::byte* const* operands, float* sums, int64_t first_r
   std::array<std::byte*, kMaxMapOperands> tile;
   for (int64_t row = 0; row < rows; row += tile_rows_) {
     for (int64_t column = 0; column < columns; column += tile_columns_) {
+      state.upcoming_count = 0;
       for (size_t i = 0; i < strides_.size(); ++i) {
-        const auto& [row_bytes, column_bytes, is_sums] = strides_[i];
+        const auto& [row_bytes, column_bytes, is_sums, is_streamed] = strides_[i];
         std::byte* const origin = is_sums ? reinterpret_cast<std::byte*>(sums)
                                           : operands[i] + first_row * row_bytes + first_column * column_bytes;
         tile[i] = origin + row * row_bytes + column * column_bytes;
+        if (is_streamed)
+          state.upcoming[state.upcoming_count++] =
+              tile[i] + (column + tile_columns_ < columns ? tile_columns_ * column_bytes
+                                                          : tile_rows_ * row_bytes - column * column_bytes);
       }
+      state.upcoming_bytes = tile_rows_ * tile_columns_ * sizeof(float);
       program_.run_tile(state, tile.data(), std::min(tile_rows_, rows - row),
                         std::min(tile_columns_, columns - column));
     }

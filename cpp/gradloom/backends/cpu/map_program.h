@@ -23,6 +23,9 @@ class MapProgram {
     std::array<Lane, kMaxMapValues> values;
     // Where each input was last copied from, and how much: a broadcast operand is often the same again.
     std::array<std::pair<const std::byte*, int64_t>, kMaxMapOperands> copied;
+    // Runs of `upcoming_bytes` that a later tile will use. They are fetched bit by bit between this tile's loops.
+    std::array<const std::byte*, kMaxMapOperands> upcoming;
+    int64_t upcoming_count = 0, upcoming_bytes = 0;
   };
 
   // Tiles span the last two axes of the map, which has at least two, and have at most `tile_rows` rows.
@@ -97,7 +100,7 @@ class BlockEpilogue {
  private:
   struct Stride {
     int64_t row_bytes, column_bytes;
-    bool is_sums;
+    bool is_sums, is_streamed = false;
   };
 
   int64_t tile_columns_, tile_rows_;

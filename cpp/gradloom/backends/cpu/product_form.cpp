@@ -220,7 +220,8 @@ void PaddedImages::fill(const Kernels& kernels, const float* images, float* padd
   }
 }
 
-ProductForm::ProductForm(const Step& step) {
+ProductForm::ProductForm(Step step) {
+  if (step.packs_weights) step.outputs[0].layout = Layout::row_major(step.attrs.list("product shape"));
   if (step.kernel == &kMatmul)
     describe_matmul(*this, step);
   else if (step.kernel == &kConv)

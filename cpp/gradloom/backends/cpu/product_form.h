@@ -50,7 +50,7 @@ struct ProductForm {
     Offsets a_rows, a_depth, b_depth, c_rows;
   };
 
-  explicit ProductForm(const Step& step);
+  explicit ProductForm(Step step);
 
   int64_t rows() const { return parts[0].a_rows.count(); }
   int64_t depth() const { return parts[0].a_depth.count(); }
@@ -75,5 +75,11 @@ struct FinishOperands {
 
 // Null unless the step is a matrix product with very few rows or columns, which is best done without packing.
 JobPtr skinny_product_job(const Step& step, const Setting& setting);
+
+// The side of the output tiles, 2 or 4, with which Winograd's method would run this convolution once its weights are
+// packed; 0 if it would not.
+int64_t winograd_tile(const Step& step, const Setting& setting);
+// For the convolution, or for the step that packs its weights.
+JobPtr winograd_job(const Step& step, const Setting& setting);
 
 }  // namespace gradloom::cpu

@@ -38,9 +38,7 @@ Ints packed_part_starts(const ProductForm& form, const Panels& panels) {
 
 JobPtr pack_job(const Step& step, const Setting& setting) {
   constexpr int64_t kDepthAtOnce = 256;
-  Step product = step;
-  product.outputs[0].layout = Layout::row_major(step.attrs.list("product shape"));
-  const ProductForm form(product);
+  const ProductForm form(step);
   const Panels panels(form, setting.kernels);
   const Ints starts = packed_part_starts(form, panels);
   const int64_t tasks = task_count(setting, 0.5 * static_cast<double>(starts.back()));
@@ -223,19 +221,12 @@ class ProductJob final : public Job {
         block.columns = n.size();
         return panels_.kernels.channelwise(block);
       }
-      run_panels(block, n.size(), panel_stride);
+      panels_.multiply(block, n.size(), panel_stride);
       if (epilogue_ && is_last) {
         epilogue_->run(task.frame.operands + 3, block.c, task.item * form_.rows() + m.first, m.size(), n.first,
                        n.size(), task.room<std::byte>(room_.epilogue));
       }
     });
-  }
-
-  static Finish shifted(Finish finish, int64_t columns) {
-    for (const float** pointer : {&finish.addend, &finish.bias, &finish.gate}) {
-      if (*pointer) *pointer += columns;
-    }
-    return finish;
   }
 
   // Points the block at its first panel, and returns the distance to the next.
@@ -276,39 +267,6 @@ class ProductJob final : public Job {
     block.a_depth = packed_a_depth_.range(0, block.depth, nullptr);
   }
 
-  void run_panels(Block block, int64_t columns, int64_t panel_stride) const {
-    // A last tile of very few rows would leave the multipliers idle, so the last two share their rows evenly.
-    const int64_t tile = panels_.tile_rows, rows = block.rows, rest = rows % tile;
-    const int64_t tail = rest && rows > tile ? rest + tile : rest;
-    const int64_t lower = tail > tile ? tail / 2 : tail, upper = tail - lower;
-    const std::array<std::array<int64_t, 2>, 3> groups{{{rows - tail, tile}, {upper, upper}, {lower, lower}}};
-    // The next panel is fetched evenly over this one's tiles.
-    const int64_t tiles = ceil_div(rows, tile);
-    block.prefetch_step = std::min<int64_t>(ceil_div(16 * panels_.width, tiles), 64);
-    const int64_t *const a_rows = block.a_rows, *const c_rows = block.c_rows;
-    for (int64_t column = 0; column < columns; column += panels_.width) {
-      block.columns = std::min(panels_.width, columns - column);
-      const auto& kernels =
-          panels_.kernels
-              .tile[block.columns == panels_.width ? panels_.vectors - 1 : (block.columns - 1) / panels_.kernels.width];
-      block.a_rows = a_rows;
-      block.c_rows = c_rows;
-      block.prefetch = reinterpret_cast<const char*>(block.b + panel_stride);
-      for (const auto& [count, height] : groups) {
-        if (count == 0) continue;
-        block.rows = count;
-        kernels[height - 1](block);
-        block.a_rows += count;
-        block.c_rows += count;
-        block.prefetch +=
-            (count == height ? 1 : tiles - (tail > 0) - (upper > 0)) * (block.depth / 4) * block.prefetch_step;
-      }
-      block.b += panel_stride;
-      block.c += panels_.width;
-      block.finish = shifted(block.finish, panels_.width);
-    }
-  }
-
   ProductForm form_;
   Panels panels_;
   std::optional<FinishOperands> finish_;  // Without it, the epilogue is a map.
@@ -327,6 +285,8 @@ class ProductJob final : public Job {
 }  // namespace
 
 JobPtr product_job(const Step& step, const Setting& setting) {
+  if ((step.packs_weights || step.has_packed_weights) && winograd_tile(step, setting))
+    return winograd_job(step, setting);
   if (step.packs_weights) return pack_job(step, setting);
   if (JobPtr skinny = skinny_product_job(step, setting)) return skinny;
   return std::make_unique<ProductJob>(step, setting);
@@ -334,6 +294,7 @@ JobPtr product_job(const Step& step, const Setting& setting) {
 
 bool takes_epilogue(const Step& product, const Setting& setting) {
   const ProductForm form(product);
+  if (winograd_tile(product, setting)) return FinishOperands::of(product).has_value();
   const bool is_sliced = product.inputs[0].batch_axis >= 0;
   if (!is_sliced && Blocking(form, Panels(form, setting.kernels), setting, false, false, true).depth_shares > 1 &&
       form.depth() > 8 * form.rows() && form.depth() > 8 * form.columns) {
@@ -346,6 +307,8 @@ bool takes_epilogue(const Step& product, const Setting& setting) {
 int64_t packed_bytes(const Step& product, const Setting& setting) {
   const ProductForm form(product);
   const Panels panels(form, setting.kernels);
+  if (const int64_t tile = winograd_tile(product, setting))
+    return packed_part_starts(form, panels).back() / 9 * (tile + 2) * (tile + 2) * sizeof(float);
   const bool is_batch = form.b_items.count() > 1 && !form.is_grouped;
   if (is_batch || form.is_channelwise || product.kernel->batching == Batching::Summed ||
       skinny_product_job(product, setting))

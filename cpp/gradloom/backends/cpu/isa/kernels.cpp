@@ -3,6 +3,7 @@
 #include "gradloom/backends/cpu/isa/pools.h"
 #include "gradloom/backends/cpu/isa/products.h"
 #include "gradloom/backends/cpu/isa/rows.h"
+#include "gradloom/backends/cpu/isa/winograd.h"
 
 #define QUOTE(name) #name
 #define NAME_OF(isa) QUOTE(isa)
@@ -32,6 +33,8 @@ constexpr Kernels all_kernels() {
       .skinny_by_dots = skinny_by_dots,
       .pack_panels = pack_panels,
       .pack_strips = pack_strips,
+      .winograd = {{winograd_filter<2>, winograd_input<2>, winograd_output<2>},
+                   {winograd_filter<4>, winograd_input<4>, winograd_output<4>}},
       .float_maps = kFloatMaps,
       .integer_maps = kIntegerMaps,
       .float_folds = kFloatFolds,
