@@ -1,5 +1,5 @@
 # Each target sets up what it needs, in .venv-* and build/. docs/development.md describes them.
-PYTHON ?= python3
+PYTHON := $(or $(PYTHON),$(shell command -v python3))
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 # For `make mnist`: the model, and a folder with MNIST's four files. Without one, it uses the bundled digits.
 MODEL ?= mnist-fc

@@ -9,8 +9,9 @@ if(GRADLOOM_SANITIZE)
   add_compile_options("$<$<NOT:$<BOOL:$<TARGET_PROPERTY:GRADLOOM_OWN_SANITIZER>>>:${sanitize}>")
 endif()
 
-# Adds a folder's sources to a target. A unity build compiles the sources of one group together.
-function(gradloom_add_folder target folder group)
+# Adds a folder's sources to a target. A unity build compiles them as one file.
+function(gradloom_add_folder target folder)
+  get_filename_component(group ${folder} NAME)
   file(GLOB sources CONFIGURE_DEPENDS gradloom/${folder}/*.cpp)
   target_sources(${target} PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP "${group}")
@@ -19,12 +20,11 @@ endfunction()
 
 add_library(gradloom STATIC)
 add_library(gradloom::gradloom ALIAS gradloom)
-foreach(layer core ops autodiff passes plan)
-  gradloom_add_folder(gradloom ${layer} ${layer})
+foreach(folder core ops autodiff passes plan backends/reference backends/cpu)
+  gradloom_add_folder(gradloom ${folder})
 endforeach()
-gradloom_add_folder(gradloom backends/reference reference)
-file(GLOB cpu_sources CONFIGURE_DEPENDS gradloom/backends/cpu/*.cpp)
-target_sources(gradloom PRIVATE ${cpu_sources})
+# GCC warns about its file-local member types when it is included rather than compiled.
+set_source_files_properties(gradloom/backends/cpu/thread_pool.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(gradloom PUBLIC cxx_std_20)
 target_include_directories(gradloom PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -33,9 +33,7 @@ if(GRADLOOM_SANITIZE)
   target_link_options(gradloom PUBLIC ${sanitizers})
 endif()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gradloom/backends/cpu/CMakeLists.txt)
-  add_subdirectory(gradloom/backends/cpu)
-endif()
+add_subdirectory(gradloom/backends/cpu)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/gradloom)
 write_basic_package_version_file(gradloomConfigVersion.cmake COMPATIBILITY SameMinorVersion)
@@ -48,7 +46,7 @@ if(GRADLOOM_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS)
-  gradloom_add_folder(_core bindings bindings)
+  gradloom_add_folder(_core bindings)
   target_link_libraries(_core PRIVATE gradloom)
   # Only a wheel asks for this component.
   install(TARGETS _core LIBRARY DESTINATION gradloom COMPONENT python EXCLUDE_FROM_ALL)

@@ -142,7 +142,7 @@ def _host_array(source: Any) -> Array:
         return array
     import ml_dtypes
 
-    return array.view(ml_dtypes.bfloat16)
+    return np.asarray(array.view(ml_dtypes.bfloat16))
 
 
 def _obstacle_to_sharing(context: Context, array: Array, trainable: bool) -> str | None:
