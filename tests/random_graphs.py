@@ -13,9 +13,10 @@ from unittest import mock
 
 import gradloom as gl
 import torch
-from random_programs import expressions, networks
+from random_programs import expressions, large, networks
 
 THREAD_COUNTS = (1, 2, 3, 5)
+FAMILIES = [expressions] * 6 + [networks] * 3 + [large]
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def check_seed(seed):
     isa, threads = choices.choice(gl._core.available_isas()), choices.choice(THREAD_COUNTS)
     contexts = {"reference": _context("reference"), f"cpu, {isa}, {threads} threads": _context("cpu", isa, threads)}
     try:
-        (networks if seed % 3 == 0 else expressions).check(seed, contexts, log)
+        FAMILIES[seed % len(FAMILIES)].check(seed, contexts, log)
     except Exception as error:
         raise AssertionError("\n".join([f"seed {seed}: {type(error).__name__}: {error}", *log])) from error
 
