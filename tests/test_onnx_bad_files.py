@@ -59,7 +59,7 @@ def test_other_things_saved_as_a_model(path, content, cause):
 
 
 def test_a_missing_file(tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent.onnx"):
+    with pytest.raises(FileNotFoundError, match=r"absent\.onnx"):
         gl.onnx.load(gl.Context(), tmp_path / "absent.onnx")
 
 

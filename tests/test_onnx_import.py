@@ -252,7 +252,8 @@ def test_forms_of_opset_11(compare):
 @pytest.mark.parametrize("spread_axes", [None, "1"])
 def test_a_spelled_out_layer_norm_and_its_near_misses(compare, axes, keepdims, spread_axes):
     body = f"""m = ReduceMean<axes = [{axes}], keepdims = {keepdims}>(x) c = Sub(x, m) q = Mul(c, c)
-        v = ReduceMean<axes = [{spread_axes or axes}], keepdims = {keepdims}>(q) e = Add(v, eps) s = Sqrt(e) y = Div(c, s)"""
+        v = ReduceMean<axes = [{spread_axes or axes}], keepdims = {keepdims}>(q)
+        e = Add(v, eps) s = Sqrt(e) y = Div(c, s)"""
     compare(body, {"x": normal(3, 3, 3)}, "y, c", opset=13, eps=np.float32(0.1))
 
 

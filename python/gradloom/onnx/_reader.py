@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from .._arrays import Array
@@ -60,7 +60,7 @@ def _parse(path: Path) -> ModelProto:
             raise ValueError(f"the file has {size} bytes, and an ONNX file holds at most 2 GiB")
         file.seek(0)
         try:
-            model = ModelProto.FromString(file.read())
+            model: ModelProto = ModelProto.FromString(file.read())
         except DecodeError:
             raise ValueError("the file is truncated or corrupt, or is not an ONNX model") from None
     if not model.graph.output or not model.opset_import:

@@ -1,6 +1,7 @@
 """Finding everything in a program that cannot be converted, before any of it is."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from onnx import defs
 
@@ -43,7 +44,8 @@ def _check_well_formed(node: Node, schema: defs.OpSchema) -> None:
         # Exporters leave out the unused inputs of Resize even in opset 11, which asks for empty tensors.
         if not name and formal.option == formal.option.Single and node.op != "Resize":
             raise ValueError(f"the {node} lacks its input {formal.name}")
-    for name, attribute in schema.attributes.items():
+    attributes: dict[str, Any] = dict(schema.attributes)  # onnx's type stubs lack the members of their types.
+    for name, attribute in attributes.items():
         if attribute.required and name not in node.attributes:
             raise ValueError(f"the {node} lacks its attribute {name}")
         if node.attribute_types.get(name, int(attribute.type)) != int(attribute.type):

@@ -32,7 +32,7 @@ def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, .
     from .._support import check_supported
 
     node = call.node
-    schema = defs.get_schema(node.op, node.opset)
+    schema: Any = defs.get_schema(node.op, node.opset)  # onnx's type stubs lack half of it.
     names = ["" if value is None else f"input {place}" for place, value in enumerate(inputs)]
     proto = helper.make_node(node.op, names, [name and f"output {place}" for place, name in enumerate(node.outputs)])
     for name, formal in schema.attributes.items():

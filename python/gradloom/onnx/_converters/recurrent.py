@@ -16,13 +16,22 @@ Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
 Step = Callable[[Tensor, State], State]
 
+
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return gl.tanh(x * beta) * alpha
+
+
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "affine": _affine,
     "elu": nonlinear.elu,
     "hardsigmoid": nonlinear.hard_sigmoid,
     "leakyrelu": nonlinear.leaky_relu,
     "relu": gl.relu,
-    "scaledtanh": lambda x, alpha=1.0, beta=1.0: gl.tanh(x * beta) * alpha,
+    "scaledtanh": _scaled_tanh,
     "sigmoid": gl.sigmoid,
     "softplus": nonlinear.softplus,
     "softsign": nonlinear.softsign,
@@ -81,8 +90,10 @@ def recurrence(
             if op == "LSTM":
                 peeks = None if peepholes is None else gl.split(peepholes[side], 3)
                 step = partial(_lstm_step, r[side], peeks, bool(input_forget), gates[0], gates[1], own[2])
+            elif op == "GRU":
+                step = partial(_gru_step, r[side], gates[0], gates[1])
             else:
-                step = partial(_gru_step if op == "GRU" else _rnn_step, r[side], *gates)
+                step = partial(_rnn_step, r[side], gates[0])
         start = tuple(state[side] for state in initial)
         results.append(_unrolled(step, gl.linear(x, w[side], input_bias), start, lengths, is_backward))
     y, *finals = zip(*results, strict=True)

@@ -57,13 +57,13 @@ def resize(
     if not ((counts >= 1) & (counts <= _MAX_RESIZED)).all():
         raise ValueError(f"cannot resize shape {x.shape} to {counts.tolist()}; a size must be from 1 to {_MAX_RESIZED}")
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    regions = roi.astype(float).reshape(2, -1).T if crops and roi is not None else [(0.0, 1.0)] * len(chosen)
+    regions = roi.astype(float).reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(chosen)
     y, outside = x if mode == "nearest" else x.astype("float32"), np.zeros((), bool)
-    for axis, factor, count, region in zip(chosen, factors, counts.astype(int), regions, strict=True):
+    for axis, factor, count, (start, end) in zip(chosen, factors, counts.astype(int), regions, strict=True):
         size, trailing = x.shape[axis], [1] * (x.ndim - 1 - axis)
         if factor == 1 and coordinate_transformation_mode not in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
             continue
-        positions = _positions(coordinate_transformation_mode, size, count, factor, *region)
+        positions = _positions(coordinate_transformation_mode, size, count, factor, start, end)
         if crops:
             outside = outside | ((positions < 0) | (positions > size - 1)).reshape(-1, *trailing)
         if mode == "nearest":

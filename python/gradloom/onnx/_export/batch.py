@@ -144,5 +144,5 @@ def _axis_sources(node: Handle, slot: int) -> dict[int, int]:
     elif op == "gather":
         along = [] if slot else [1]
     else:
-        along = [1] if op == "scatter_add" else range(rank)
+        along = [1] if op == "scatter_add" else list(range(rank))
     return {axis: axis for axis in range(rank) if axis not in along}
