@@ -7,11 +7,10 @@ a pool takes the same branch in both libraries, even at a tie.
 import math
 import random
 
+import gradloom as gl
 import numpy as np
 import torch
 from op_cases.harness import assert_close, to_torch
-
-import gradloom as gl
 
 from .oracle import TorchAsGradloom, evaluate
 
