@@ -30,32 +30,29 @@ def test_twenty_steps_follow_pytorch(workload):
     theirs.load_weights()
     losses = []
     for step in range(20):
-        batch = workloads.batch(workload, seed=step % 3)
+        inputs, labels = workloads.batch(workload, seed=step)
+        batch = inputs, labels % 3  # Something to learn.
         ours.feeds = dict(zip(ours.feeds, batch, strict=True))
         theirs.inputs, theirs.labels = (torch_side.placed(data, "cpu") for data in batch)
         losses.append((ours.step(), theirs.step()))
     actual, expected = np.transpose(losses)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
-    assert expected[18] < expected[0] - 0.02, "the weights must move for the comparison to mean something"
+    assert expected[-1] < expected[0] - 0.1, "the weights must move for the comparison to mean something"
     for name, value in theirs.model.state_dict().items():
         if "running" in name:
             np.testing.assert_allclose(dict(ours.model.named_buffers())[name], value, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "workload",
-    [
+def test_jax_computes_the_same_losses():
+    small = [
         replace(WORKLOADS["mnist-cnn"], shape=(6, 1, 12, 12)),
         replace(WORKLOADS["char-lstm"], model=workloads.CharLSTM(8), shape=(3, 5)),
-    ],
-    ids=lambda workload: workload.name,
-)
-def test_jax_computes_the_same_losses(workload):
+    ]
     # In a process of its own, as JAX's threads would outlive this test.
     imports = "from benchmarks.workloads import *; from benchmarks import worker"
-    program = f"{imports}; print(worker.start({workload}, 'jax', 1)[2])"
+    program = f"{imports}; print([worker.start(workload, 'jax', 1)[2] for workload in {small}])"
     theirs = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[1]))
-    np.testing.assert_allclose(worker.start(workload, "gradloom", 1)[2], theirs, rtol=0, atol=1e-5)
+    np.testing.assert_allclose([worker.start(each, "gradloom", 1)[2] for each in small], theirs, rtol=0, atol=1e-5)
 
 
 def test_frozen_depthwise_network_gives_pytorchs_logits():
