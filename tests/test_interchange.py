@@ -164,6 +164,13 @@ def test_each_side_keeps_the_memory_alive_and_then_frees_it(ctx):
         np.from_dlpack(tensor)
 
 
+def test_the_address_in_a_capsule():
+    from gradloom._dlpack import _address_of
+
+    for source in (torch.arange(9)[2:], torch.ones(3, 4)[1:, 1::2]):
+        assert _address_of(source) == source.data_ptr()
+
+
 def test_misuse(ctx):
     with pytest.raises(TypeError, match="does not support DLPack"):
         gl.from_dlpack(ctx, [1.0])

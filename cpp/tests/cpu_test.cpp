@@ -2,7 +2,10 @@
 // several thread counts, with sizes that leave vectors, tiles and slices partly filled.
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
+#include <fstream>
 
+#include "gradloom/backends/cpu/machine.h"
 #include "helpers.h"
 
 namespace gradloom::testing {
@@ -65,6 +68,25 @@ TEST_CASE("the instruction sets include this architecture's") {
   CHECK_THROWS_AS(make_cpu_backend({.isa = "mmx"}), ValueError);
 }
 
+TEST_CASE("a container's quota limits the threads") {
+  const std::filesystem::path root = std::filesystem::absolute("cgroups");
+  std::filesystem::remove_all(root);
+  const auto write = [&](const std::string& name, const std::string& line) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << line << '\n';
+  };
+  const auto limit_under = [&](const std::string& membership) {
+    return cpu::cgroup_cpu_limit(membership + "\n", root);
+  };
+  CHECK(limit_under("0::/a/b") == 0);
+  write("a/cpu.max", "400000 100000");
+  write("a/b/cpu.max", "max 100000");
+  CHECK(limit_under("0::/a/b") == 4);
+  write("cpu,cpuacct/x/cpu.cfs_quota_us", "150000");
+  write("cpu,cpuacct/x/cpu.cfs_period_us", "100000");
+  CHECK(limit_under("3:cpu,cpuacct:/x") == 2);
+}
+
 TEST_CASE("matrix products") {
   const Ints sizes[] = {{1, 1, 1},   {1, 67, 35}, {35, 67, 1}, {7, 1, 17},   {13, 19, 33},
                         {3, 600, 5}, {131, 9, 7}, {5, 6, 211}, {43, 37, 53}, {4, 0, 3}};
@@ -108,6 +130,25 @@ TEST_CASE("convolutions") {
   compare("transposed", {{2, 5, 4, 3}, {5, 7, 3, 4}}, [](const Tensors& p) {
     return conv_transpose(2, fed(p[0]), p[1], {}, {.stride = {2}, .padding = {1}}, 1, {1});
   });
+}
+
+TEST_CASE("convolutions with fast math") {
+  for (const Shape& images : {Shape{1, 64, 9, 7}, Shape{2, 35, 12, 13}}) {
+    const auto build = [&](const ContextPtr& context) {
+      const Tensor x = random_leaf(context, kInput, images),
+                   filter = random_leaf(context, kParam, {37, images[1], 3, 3});
+      return Graph(context, {relu(conv(2, x, filter, random_leaf(context, kParam, {37}), {.padding = {1}}))});
+    };
+    const Values expected = outcome_of(build(reference_context()))[0];
+    for (const std::string& isa : available_isas()) {
+      INFO(show(images), " on ", isa);
+      const Values exact = outcome_of(build(cpu_context(3, isa)))[0];
+      const Values fast = outcome_of(build(Context::create(make_cpu_backend({3, true, isa}))))[0];
+      CHECK(relative_error(exact, expected) <= kTolerance);
+      CHECK(relative_error(fast, expected) <= 1e-3);
+      CHECK(fast != exact);  // Or Winograd's algorithm was not used, and nothing was tested.
+    }
+  }
 }
 
 TEST_CASE("pooling") {

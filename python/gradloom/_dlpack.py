@@ -23,7 +23,7 @@ _LEAVES = ("input", "param", "constant", "state")
 
 
 class _Header(ctypes.Structure):
-    """The start of a DLTensor."""
+    """A DLTensor."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -31,11 +31,15 @@ class _Header(ctypes.Structure):
         ("ndim", ctypes.c_int32),
         ("code", ctypes.c_uint8),
         ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
 class _VersionedHeader(ctypes.Structure):
-    """The start of a DLManagedTensorVersioned."""
+    """A DLManagedTensorVersioned."""
 
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
@@ -59,6 +63,12 @@ def _header_of(capsule: object) -> _Header:
         header: _Header = _VersionedHeader.from_address(_pointer_in(capsule, b"dltensor_versioned")).tensor
         return header
     return _Header.from_address(_pointer_in(capsule, b"dltensor"))
+
+
+def _address_of(source: Any) -> int:
+    capsule = source.__dlpack__()
+    header = _header_of(capsule)
+    return int((header.data or 0) + header.byte_offset)
 
 
 def device_of(context: Context) -> tuple[int, int]:
@@ -162,6 +172,8 @@ def _leaf_from(ctx: Context, source: Any, copy: bool | None, trainable: bool) ->
     role, device = "param" if trainable else "input", tuple(source.__dlpack_device__())
     if ctx._device is not None and device == device_of(ctx):
         buffer, shape, strides, dtype = ctx._device.dlpack_import(source)
+        if copy is False and all(shape) and buffer.address != _address_of(source):
+            raise BufferError("from_dlpack: the array cannot be shared without a copy: its elements have gaps")
         shared = ctx._wrap(ctx._handle.adopt(role, dtype, shape, strides, buffer, None))
         return ctx._filled(role, shared.numpy(), None, None) if copy else shared
     array = _host_array(source)
