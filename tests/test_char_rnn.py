@@ -47,6 +47,13 @@ def test_the_way_that_a_text_was_saved_makes_no_difference(saved):
     assert read_text(io.BytesIO(saved), "text") == LINE
 
 
+def test_samples_are_utf8_in_an_ascii_locale(file, monkeypatch):
+    printed = io.BytesIO()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(printed, "ascii"))
+    main([str(file), *SMALL, "--steps=1", "--prompt=猫"])
+    assert "\n猫" in printed.getvalue().decode()
+
+
 def test_sampling_follows_pytorch_on_the_whole_text():
     model = CharLSTM(gl.Context(), 9, 16)
     for parameter in model.parameters():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import sys
 import unicodedata
@@ -59,6 +60,8 @@ def _optimizer(args: argparse.Namespace) -> gl.optim.Optimizer:
 @_common.command("char-rnn")
 def main(argv: _common.Arguments = None) -> None:
     args = _parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Samples are UTF-8 like the text, whatever the locale.
     if args.output:
         _glow.check_output(args.output, args.checkpoint)
     checkpoint = _common.checkpoint_options(args)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import io
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -65,6 +67,8 @@ def _labels(path: Path | None, pretrained: Pretrained | None) -> list[str]:
 @_common.command("resnet50")
 def main(argv: _common.Arguments = None) -> None:
     args = _parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack characters of a label or file name.
     ctx = _common.open_context(args, args.fast_math)
     for path in args.images:
         path.open("rb").close()  # A mistyped name should not wait for a download.
