@@ -104,16 +104,65 @@ def candidates(problem: Problem, hardware: Hardware, tf32: bool) -> Iterator[Til
                 yield tiling
 
 
-def estimated_time(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
+# Nanoseconds for one of each thing that `amounts` counts.
+COSTS: dict[object, float] = {
+    (4, 4): 9.0e-3,
+    (8, 4): 7.0e-3,
+    (8, 8): 6.0e-3,
+    "tensor core products": 1.0e-3,
+    "tensor core loads": 0.05,
+    "packed copies": 0.25,
+    "single copies": 0.15,
+    "rounds": 30.0,
+    "blocks": 100.0,
+    "handed over": 0.04,
+    "epilogue elements": 0.15,
+    "waves": 1000.0,
+    "waits for panels": 100.0,
+    "waits for the epilogue": 400.0,
+    "second kernel": 2000.0,
+    "partial sums": 2.0e-3,
+    "depth of their sum": 20.0,
+    "elements after it": 1.0e-3,
+    "teams": 5.0,
+}
+
+
+def amounts(problem: Problem, tiling: Tiling, hardware: Hardware) -> dict[object, float]:
+    """What the busiest multiprocessor does. Its blocks share its units, but those resident together wait together."""
     turns = ceil_div(tiling.blocks(problem), hardware.multiprocessors)
-    products = tiling.tile_m * tiling.tile_n * tiling.tile_k
-    rate = 400 if tiling.uses_tensor_cores else 128 / (1 + 4 / tiling.part_m + 4 / tiling.part_n) * 1.5
-    copies = tiling.tile_k * (tiling.tile_m / problem.a_width + tiling.tile_n / problem.b_width)
-    handed_over = tiling.teams * tiling.tile_m * tiling.tile_n
-    block = tiling.rounds * (products / rate + copies * 0.35 + 60) + handed_over / 12 + 200
-    summing = 3500 + problem.batches * problem.m * problem.n * tiling.splits / 250 if tiling.splits > 1 else 0
-    moved = problem.epilogue_streams * tiling.tile_m * tiling.tile_n / 6 if tiling.splits == 1 else 0
-    return turns * (block + moved) + summing
+    sums_per_thread = tiling.part_m * tiling.part_n // (32 if tiling.uses_tensor_cores else 1)
+    by_registers = 1 if sums_per_thread > 32 else 2 if sums_per_thread > 16 else 3
+    waves = ceil_div(turns, min(by_registers, hardware.shared_bytes // tiling.shared_bytes(problem)))
+    rounds, area, is_split = turns * tiling.rounds, tiling.tile_m * tiling.tile_n, tiling.splits > 1
+    products, results = rounds * area * tiling.tile_k, problem.batches * problem.m * problem.n
+    sides = (tiling.tile_m, problem.a_width), (tiling.tile_n, problem.b_width)
+    copies = {width: rounds * tiling.tile_k * sum(size for size, its in sides if its == width) for width in (1, 4)}
+    streams = 1 if is_split else problem.epilogue_streams
+    arithmetic: dict[object, float] = {(tiling.part_m, tiling.part_n): products}
+    if tiling.uses_tensor_cores:
+        loads = products / tiling.part_m + products / tiling.part_n
+        arithmetic = {"tensor core products": products, "tensor core loads": loads}
+    return arithmetic | {
+        "packed copies": copies[4] / 4,
+        "single copies": copies[1],
+        "rounds": rounds,
+        "blocks": turns,
+        "handed over": turns * tiling.teams * area,
+        "epilogue elements": turns * streams * area,
+        "waves": waves,
+        "waits for panels": waves * tiling.rounds,
+        "waits for the epilogue": waves * (streams > 1) * ceil_div(area, 16 * THREADS),
+        "second kernel": is_split,
+        "partial sums": is_split * results * tiling.splits,
+        "depth of their sum": is_split * tiling.splits**0.5,
+        "elements after it": is_split * results * problem.epilogue_streams,
+        "teams": waves * tiling.teams,
+    }
+
+
+def estimated_time(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
+    return sum(COSTS[name] * amount for name, amount in amounts(problem, tiling, hardware).items())
 
 
 @functools.cache
