@@ -20,18 +20,23 @@ FAMILIES = [expressions] * 6 + [networks] * 3 + [large]
 
 
 @functools.cache
-def _context(backend, isa=None, threads=1):
+def _context(backend, isa=None, threads=1, fast_math=False):
     with mock.patch.dict(os.environ, {"GRADLOOM_ISA": isa} if isa else {}):
-        return gl.Context(backend, threads)
+        return gl.Context(backend, threads, fast_math=fast_math)
 
 
 def check_seed(seed):
     """Raises AssertionError, with the program, if a backend disagrees."""
     choices, log = random.Random(f"backend {seed}"), []
     isa, threads = choices.choice(gl._core.available_isas()), choices.choice(THREAD_COUNTS)
-    contexts = {"reference": _context("reference"), f"cpu, {isa}, {threads} threads": _context("cpu", isa, threads)}
+    family = FAMILIES[seed % len(FAMILIES)]
+    fast_math = family is large and choices.random() < 0.2
+    contexts = {
+        "reference": _context("reference"),
+        f"cpu, {isa}, {threads} threads, {fast_math=}": _context("cpu", isa, threads, fast_math),
+    }
     try:
-        FAMILIES[seed % len(FAMILIES)].check(seed, contexts, log)
+        family.check(seed, contexts, log)
     except Exception as error:
         raise AssertionError("\n".join([f"seed {seed}: {type(error).__name__}: {error}", *log])) from error
 

@@ -1,7 +1,8 @@
 """Products and layers large enough for several cache blocks, and for several slices of the batch per thread.
 
 All values are small whole numbers, so float32 is exact in any order of summation: no tolerance is needed, and a relu or
-a pool takes the same branch in both libraries, even at a tie.
+a pool takes the same branch in both libraries, even at a tie. Winograd convolution rounds, so with `fast_math` the
+programs have no branches, and there is a tolerance.
 """
 
 import math
@@ -20,10 +21,11 @@ CHANNELS = (1, 3, 8, 16, 20, 33, 64, 130, 256)
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, is_exact):
+        self.is_exact = is_exact
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.leaves, self.lines = {}, []
-        self.random.choice([self.products, self.convolutions])()
+        self.random.choice([self.products, self.convolutions] if is_exact else [self.winograd_layers])()
 
     def leaf(self, *shape, terms=1):
         """A sum of `terms` products with these values is only a few times as large as its other factor."""
@@ -56,8 +58,9 @@ class Program:
             product += f" + {self.leaf(*bias_shape)}"
         if self.random.random() < 0.25:
             product += f" {self.random.choice('+-*')} {self.leaf(*shape)}"
+        branching = ["gl.relu({})"] * 4 + ["gl.abs({})", "gl.leaky_relu({}, 2.0)"]
         return self.add(
-            self.random.choice(["gl.relu({})"] * 4 + ["{}", "gl.abs({})", "gl.leaky_relu({}, 2.0)"]).format(product)
+            self.random.choice(["{}", *(branching if self.is_exact else ["gl.tanh(({}) / 8)"])]).format(product)
         )
 
     def products(self):
@@ -99,9 +102,20 @@ class Program:
             features = inputs * math.prod(sides)
             self.add(f"gl.linear(gl.flatten({x}, 1), {self.leaf(10, features, terms=features)})")
 
+    def winograd_layers(self):
+        batch, inputs = self.size((1, 2, 8), 8), self.random.randint(24, 70)
+        sides = [self.random.randint(5, 30) for _ in range(2)]
+        x = self.leaf(batch, inputs, *sides)
+        for _ in range(self.random.randint(1, 2)):
+            outputs, padding = self.random.randint(24, 70), self.random.choice([0, 1, 1, 2])
+            sides = [side + 2 * padding - 2 for side in sides]
+            convolution = f"gl.conv2d({x}, {self.leaf(outputs, inputs, 3, 3, terms=9 * inputs)}, None, 1, {padding})"
+            x, inputs = self.with_epilogue(convolution, [batch, outputs, *sides], [outputs, 1, 1]), outputs
+
 
 def check(seed, contexts, log):
-    program = Program(seed)
+    program = Program(seed, not any(ctx.fast_math for ctx in contexts.values()))
+    tolerance = 0 if program.is_exact else 1e-4
     mode = program.random.choice(["forward", "frozen", "backward", "accumulate", "step", "step"])
     trains_input, last = program.random.random() < 0.3, f"v{len(program.lines) - 1}"
     log += [f"{mode}; x0 is trained: {trains_input}", str({name: x.shape for name, x in program.leaves.items()})]
@@ -124,8 +138,8 @@ def check(seed, contexts, log):
             graph = graph.backward(gl.sum(y * ctx.state(incoming)), accumulate=mode == "accumulate")
             graph = graph.optimize(gl.optim.SGD(1, momentum=0.5)) if mode == "step" else graph
         for _ in range(2):  # The feeds put the weights back, so both runs have the same gradients.
-            assert_close(graph.run(feeds), theirs[last].numpy(force=True), 0, 0, f"{last} on {label}")
+            assert_close(graph.run(feeds), theirs[last].numpy(force=True), tolerance, None, f"{last} on {label}")
         for name in trained if mode not in ("forward", "frozen") else ():
             got = program.leaves[name] - leaves[name].numpy() if mode == "step" else leaves[name].grad.numpy()
             times = {"backward": 1, "accumulate": 2, "step": 1.5}[mode]
-            assert_close(got, theirs[name].grad.numpy() * times, 0, 0, f"the gradient of {name} on {label}")
+            assert_close(got, theirs[name].grad.numpy() * times, tolerance, None, f"the gradient of {name} on {label}")
