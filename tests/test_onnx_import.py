@@ -38,7 +38,8 @@ def compare(tmp_path):
         for got, wanted in zip(
             *run_both(write_model(tmp_path / "m.onnx", text, opset, **initializers), feeds), strict=True
         ):
-            np.testing.assert_allclose(got, wanted, 1e-5, 1e-5, strict=True, err_msg=body)
+            tolerance = 1e-5 if wanted.dtype.kind == "f" else 0
+            np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True, err_msg=body)
 
     return compare
 
@@ -230,6 +231,10 @@ def test_resize(compare, mode):
             "ConvTranspose<strides = [3, 2], pads = [1, 0, 2, 0], output_padding = [1, 1], group = 2>",
             [(2, 4, 3, 3), (4, 3, 3, 2), (6,)],
         ),
+        (
+            "ConvTranspose<strides = [2, 1, 2], dilations = [2, 1, 1], pads = [1, 0, 0, 2, 1, 0], group = 2>",
+            [(2, 4, 3, 2, 2), (4, 3, 2, 2, 3)],
+        ),
         ("AveragePool<kernel_shape = [3, 2], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>", [(1, 2, 6, 5)]),
         ("LpPool<kernel_shape = [3], strides = [2], pads = [1, 0], ceil_mode = 1, p = 3>", [(1, 2, 7)]),
         ('Einsum<equation = "bij,bjk,kl->lbi">', [(2, 3, 4), (2, 4, 5), (5, 2)]),
@@ -261,6 +266,22 @@ def test_integer_division_and_repeated_scatter_indices(compare):
     a, b = np.array([7, -7, 7, -7, 0, -6]), np.array([2, 2, -2, -2, 3, 3])
     compare("y = Div(a, b) z = Mod<fmod = 1>(a, b)", {"a": a, "b": b}, "y, z")
     compare("y = ScatterElements(x, i, u)", {"x": normal(4), "i": np.array([1, -3, 3, 1]), "u": normal(4)})
+
+
+def test_integer_products_are_exact_past_float32(compare):
+    def levels(*shape):
+        return RNG.integers(200, 256, shape, np.uint8)
+
+    feeds = {"a": levels(2, 3, 900), "b": levels(900, 2), "x": levels(1, 140, 4, 4), "w": levels(4, 70, 3, 3)}
+    compare("y = MatMulInteger(a, b, o, o) z = ConvInteger<group = 2>(x, w, o)", feeds, "y, z", o=np.uint8(3))
+
+
+def test_a_loop_over_a_sequence(compare):
+    body = """s = SplitToSequence<axis = 1>(x)
+        t = SequenceMap(s, k)
+            <body = b (float[2, 1] item, float[2, 1] factor) => (float[2, 1] out) { out = Mul(item, factor) }>
+        u = SequenceErase(t) y = ConcatFromSequence<axis = 0, new_axis = 1>(u)"""
+    compare(body, {"x": normal(2, 3), "k": normal(2, 1)})
 
 
 def test_random_normal(load):

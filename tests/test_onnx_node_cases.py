@@ -20,8 +20,6 @@ REASONS = {
     "A sequence or optional as the model's input or output": r"as an input or output",
     "An opset before 11": r"version_converter",
     "`seed` on a random op": r"attribute seed",
-    '`reduction="mul"` on a scatter': r"attribute reduction='mul'",
-    "`ConvTranspose` over three spatial axes": r"ConvTranspose.*more than two spatial axes",
     "A dilated `AveragePool` with `ceil_mode` and `count_include_pad`": r"AveragePool attribute dilations together",
 }
 # Their stored values are further from the exact ones than their tolerance allows.

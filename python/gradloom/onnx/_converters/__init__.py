@@ -11,6 +11,7 @@ from . import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    regions,
     resampling,
     shapes,
     signal,

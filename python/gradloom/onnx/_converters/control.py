@@ -134,3 +134,10 @@ def split_to_sequence(x: Value, split: Array | None = None, *, axis: int = 0, ke
 def concat_from_sequence(call: Call, items: list[Value], *, axis: int, new_axis: int = 0) -> Any:
     xp, pieces = call.alike(*items)
     return (xp.stack if new_axis else xp.concat)(pieces, axis=axis)
+
+
+@converts("SequenceMap")
+def sequence_map(call: Call, items: list[Value], *more: Any, body: Program) -> tuple[list[Value], ...]:
+    columns = [other if isinstance(other, list) else [other] * len(items) for other in more]
+    rows = [call.run(body, row) for row in zip(items, *columns, strict=True)]
+    return tuple([row[place] for row in rows] for place in range(len(body.outputs)))

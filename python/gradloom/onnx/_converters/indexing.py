@@ -11,7 +11,7 @@ from ..._tensor import Tensor
 from .._values import Value, is_float
 from .registry import Call, Fixed, along, axis_of, converts
 
-Reduction = Literal["none", "add", "max", "min", "mean"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @converts("Gather")
@@ -63,15 +63,20 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction 
     if reduction == "mean":
         total = gl.scatter_add(x.astype("float32" if is_float(x) else "int64"), places, updates)
         return (total / (counts + 1) if is_float(x) else total // (counts + 1)).astype(x.dtype)
-    if reduction != "none":  # The best update of each place comes last.
+    if reduction in ("max", "min"):  # The best update of each place comes last.
         order = gl.argsort(updates, 0, descending=reduction == "min")
         places, updates = gl.take(rows, order), gl.take_along_axis(updates, order, 0)
     order = gl.argsort(places, 0)
     places, updates = gl.take_along_axis(places, order, 0), gl.take_along_axis(updates, order, 0)
+    if reduction == "mul":  # Each round doubles the span of the products within a run of equal places.
+        for shift in (2**power for power in range((len(places) - 1).bit_length())):
+            earlier = [(shift, -shift), (0, 0)]
+            is_same = places == gl.pad(places, earlier, constant_values=-1)
+            updates = gl.where(is_same, updates * gl.pad(updates, earlier), updates)
     is_last = places != gl.pad(places[1:], [(0, 1), (0, 0)], constant_values=-1)
     written = gl.scatter_add(gl.zeros_like(x), places, gl.where(is_last, updates, gl.zeros_like(updates)))
     if reduction != "none":
-        written = gl.maximum(x, written) if reduction == "max" else gl.minimum(x, written)
+        written = {"max": gl.maximum, "min": gl.minimum, "mul": gl.multiply}[reduction](x, written)
     return gl.where(counts > 0, written, x)
 
 

@@ -137,9 +137,17 @@ def grid_sample(
     sizes, points = x.shape[2:], gl.flatten(grid.astype("float32"), 1, -2)
     if grid.shape[-1] != len(sizes):
         raise ValueError(f"a grid of shape {grid.shape} does not fit shape {x.shape}")
-    margin, is_cubic, per_axis = 0 if align_corners else 0.5, mode.endswith("cubic"), []
-    for axis, size in enumerate(sizes):
-        position = (points[:, None, :, -1 - axis] + 1) * ((size - 1) / 2 + margin) - margin
+    margin = 0 if align_corners else 0.5
+    positions = [(points[..., -1 - axis] + 1) * ((size - 1) / 2 + margin) - margin for axis, size in enumerate(sizes)]
+    return sampled(x, positions, mode, padding_mode, margin).reshape(x.shape[:2], grid.shape[1:-1])
+
+
+def sampled(
+    x: Tensor, positions: list[Tensor], mode: str = "linear", padding_mode: str = "zeros", margin: float = 0
+) -> Tensor:
+    """(batch, channels, points) from a (batch, points) tensor of positions, in pixels, per spatial axis."""
+    sizes, is_cubic, per_axis = x.shape[2:], mode.endswith("cubic"), []
+    for size, position in zip(sizes, (along_axis[:, None] for along_axis in positions), strict=True):
         if not is_cubic:
             position = _brought_inside(position, size, margin, padding_mode)
         if mode == "nearest":
@@ -156,7 +164,7 @@ def grid_sample(
         for size, (index, is_inside, factor) in zip(sizes[1:], corner[1:], strict=True):
             flat, inside, weight = flat * size + index, inside & is_inside, weight * factor
         terms.append(gl.where(inside, gl.take_along_axis(gl.flatten(x, 2), flat, 2) * weight, 0))
-    return sum(terms[1:], terms[0]).reshape(x.shape[:2], grid.shape[1:-1]).astype(x.dtype)
+    return sum(terms[1:], terms[0]).astype(x.dtype)
 
 
 def _brought_inside(position: Tensor, size: int, margin: float, padding_mode: str) -> Tensor:

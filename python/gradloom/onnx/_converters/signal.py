@@ -6,8 +6,9 @@ import numpy as np
 
 import gradloom as gl
 
+from ..._arrays import Array
 from ..._tensor import Tensor
-from .._values import UnsupportedError
+from .._values import UnsupportedError, dtype_of
 from .registry import Call, Fixed, along, axis_of, converts
 
 _MAX_LENGTH = 4096  # The table grows with the square.
@@ -45,3 +46,16 @@ def short_time_fourier(
     starts = call.context.arange(0, x.shape[1] - length + 1, step)
     frames = gl.take(x if x.ndim == 3 else x[..., None], starts[:, None] + call.context.arange(length), 1)
     return fourier(call, frames if window is None else frames * window[:, None], length, 2, onesided=onesided)
+
+
+@converts("MelWeightMatrix")
+def mel_weights(
+    bands: int, length: int, sample_rate: int, lowest: float, highest: float, *, output_datatype: int = 1
+) -> Array:
+    """A triangle per band, between edges that are evenly spaced on the mel scale."""
+    low, high = np.log1p(np.array([lowest, highest]) / 700)
+    hertz = 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False))
+    edges, bins = (length + 1) * hertz // sample_rate, np.arange(length // 2 + 1)[:, None]
+    left, center, right = edges[:-2], edges[1:-1], edges[2:]
+    slopes = np.where(bins < center, (bins - left) / (center - left), (right - bins) / (right - center))
+    return np.where(bins == center, 1, np.maximum(slopes, 0)).astype(dtype_of(output_datatype))

@@ -12,7 +12,6 @@ import gradloom as gl
 from ..._arrays import Array
 from ..._tensor import Tensor
 from .._program import Node
-from .._values import UnsupportedError
 from .indexing import scatter_rows
 from .registry import Call, Ints, converts
 
@@ -36,7 +35,7 @@ def _halves(total: int, odd_one_after: bool) -> tuple[int, int]:
     return (total // 2, total - total // 2) if odd_one_after else (total - total // 2, total // 2)
 
 
-def _slides(
+def slides_of(
     sizes: Sequence[int],
     kernel: Sequence[int],
     strides: Ints | None,
@@ -58,7 +57,7 @@ def _slides(
     return slides
 
 
-def _kernel_of(weight: Tensor, kernel_shape: Ints | None) -> tuple[int, ...]:
+def kernel_of(weight: Tensor, kernel_shape: Ints | None) -> tuple[int, ...]:
     if kernel_shape is not None and tuple(kernel_shape) != weight.shape[2:]:
         raise ValueError(f"kernel_shape {kernel_shape} does not fit the weight's shape {weight.shape}")
     return weight.shape[2:]
@@ -90,8 +89,24 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    slides = _slides(x.shape[2:], _kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    slides = slides_of(x.shape[2:], kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
     return _convolve(x, weight, bias, slides, group)
+
+
+def _spread(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tensor:
+    if len(slides) <= 2:
+        _, strides, dilations, padding = zip(*slides, strict=True)
+        function = (gl.conv_transpose1d, gl.conv_transpose2d)[len(slides) - 1]
+        return function(x, weight, None, strides, padding, 0, groups, dilations)
+    # The first spatial axis joins the batch, and each of its taps gives channels of its own, which are then added up.
+    first, depth = slides[0], x.shape[2]
+    y = _spread(gl.flatten(gl.moveaxis(x, 2, 1), 0, 1), gl.flatten(weight, 1, 2), slides[1:], groups)
+    taps = gl.flatten(gl.moveaxis(y.reshape(len(x), depth, -1, first.kernel, y.shape[2:]), 1, 2), 2, 3)
+    places = np.arange(depth)[:, None] * first.stride + np.arange(first.kernel) * first.dilation
+    extent = (depth - 1) * first.stride + first.span
+    zeros = x.context.zeros((*taps.shape[:2], extent, *taps.shape[3:]), y.dtype)
+    total = gl.scatter_add(zeros, places.reshape(1, 1, -1, *[1] * (x.ndim - 3)), taps, 2)
+    return total[:, :, first.padding[0] : extent - first.padding[1]]
 
 
 @converts("ConvTranspose")
@@ -109,9 +124,7 @@ def conv_transpose(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    slides = _slides(x.shape[2:], _kernel_of(weight, kernel_shape), strides, dilations, pads)
-    if len(slides) > 2:
-        raise UnsupportedError("more than two spatial axes are not supported")
+    slides = slides_of(x.shape[2:], kernel_of(weight, kernel_shape), strides, dilations, pads)
     crops = []
     for axis, (size, slide) in enumerate(zip(x.shape[2:], slides, strict=True)):
         extra, (before, after) = output_padding[axis] if output_padding else 0, slide.padding
@@ -120,9 +133,10 @@ def conv_transpose(
             total = (size - 1) * slide.stride + slide.span + extra - wanted
             before, after = _halves(total, auto_pad == "SAME_UPPER") if total >= 0 else (0, total)
         crops.append((before, after - extra))
-    _, steps, spacing, _ = zip(*slides, strict=True)
-    padding = [(before, max(after, 0)) for before, after in crops]
-    y = (gl.conv_transpose1d, gl.conv_transpose2d)[len(slides) - 1](x, weight, None, steps, padding, 0, group, spacing)
+    cropping = [
+        slide._replace(padding=(before, max(after, 0))) for slide, (before, after) in zip(slides, crops, strict=True)
+    ]
+    y = _spread(x, weight, cropping, group)
     y = gl.pad(y, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in crops)])
     return y if bias is None else y + bias.reshape(-1, [1] * len(slides))
 
@@ -164,7 +178,7 @@ def max_pool(
     strides: Ints | None = None,
 ) -> tuple[Tensor, ...]:
     sizes = x.shape[2:]
-    slides = _slides(sizes, kernel_shape, strides, dilations, pads, auto_pad)
+    slides = slides_of(sizes, kernel_shape, strides, dilations, pads, auto_pad)
     y = _pool(x, slides, functools.partial(gl.max_pool2d, ceil_mode=bool(ceil_mode)))
     if not call.wants(1):
         return (y,)
@@ -196,7 +210,7 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     pool = functools.partial(gl.avg_pool2d, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad))
-    return _pool(x, _slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), pool)
+    return _pool(x, slides_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), pool)
 
 
 @converts("LpPool")
@@ -211,7 +225,7 @@ def lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    slides = _slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    slides = slides_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     counts = _pool(x, slides, functools.partial(gl.avg_pool2d, ceil_mode=bool(ceil_mode))).shape[2:]
     whole = [  # Padded until every window is whole, so that all means have one divisor.
         slide._replace(
@@ -248,7 +262,7 @@ def max_unpool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    slides = _slides(x.shape[2:], kernel_shape, strides, None, pads)
+    slides = slides_of(x.shape[2:], kernel_shape, strides, None, pads)
     sizes = [(size - 1) * s.stride + s.kernel - sum(s.padding) for size, s in zip(x.shape[2:], slides, strict=True)]
     shape = output_shape or [*x.shape[:2], *sizes]
     zeros = x.context.zeros((math.prod(shape), 1), x.dtype)
@@ -265,7 +279,7 @@ def columns_to_image(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    slides = _slides(image_shape, block_shape, strides, dilations, pads)
+    slides = slides_of(image_shape, block_shape, strides, dilations, pads)
     counts = [(size + sum(s.padding) - s.span) // s.stride + 1 for size, s in zip(image_shape, slides, strict=True)]
     if math.prod(counts) != x.shape[2] or x.shape[1] % math.prod(block_shape):
         raise ValueError(f"shape {x.shape} does not hold blocks of {block_shape} for an image of {image_shape}")
