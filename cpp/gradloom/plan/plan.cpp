@@ -1,17 +1,29 @@
 #include "gradloom/plan/plan.h"
 
+#include <algorithm>
+
 #include "gradloom/passes/passes.h"
 
 namespace gradloom {
 namespace {
 
+bool has_images(const Graph& graph) {
+  return std::ranges::any_of(topological_order(graph.roots()), [](const Tensor& node) {
+    return node.op().output_arrangement == Arrangement::ChannelsLast;
+  });
+}
+
 Schedule schedule_of(const Graph& source, const Target& target) {
   Graph graph = with_explicit_writes(source);
-  verify(graph, "explicit writes");
+
   if (target.optimizes) {
     verify(graph = simplify(graph), "simplify");
-    verify(graph = shrink_pool_gradients(graph), "shrink pool gradients");
-    verify(graph = fold_scales(graph), "fold scales");
+    if (has_images(graph)) {
+      verify(graph = shrink_pool_gradients(graph), "shrink pool gradients");
+      verify(graph = fold_scales(graph), "fold scales");
+    }
+  } else {
+    verify(graph, "explicit writes");
   }
   Schedule schedule = lower(graph);
   verify(schedule, "lower");

@@ -13,14 +13,18 @@ function(gradloom_add_isa name bytes)
   target_sources(gradloom PRIVATE $<TARGET_OBJECTS:gradloom_${name}>)
 endfunction()
 
+# The loops around the kernels run once per tile or per element.
+set_source_files_properties(blocking.cpp map_job.cpp map_program.cpp product_job.cpp row_jobs.cpp
+  TARGET_DIRECTORY gradloom PROPERTIES COMPILE_OPTIONS $<$<NOT:$<BOOL:${GRADLOOM_SANITIZE}>>:-O2>)
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   gradloom_add_isa(neon 16)
 else()
   gradloom_add_isa(baseline 16)
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  gradloom_add_isa(avx2 32 -mavx2 -mfma)
-  gradloom_add_isa(avx512 64 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  gradloom_add_isa(avx2 32 -mavx2 -mfma -mf16c)
+  gradloom_add_isa(avx512 64 -mavx2 -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 endif()
 if(GRADLOOM_WIDE_VECTORS)
   gradloom_add_isa(wide 64 -O1)

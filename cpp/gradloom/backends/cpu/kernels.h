@@ -9,7 +9,7 @@
 
 namespace gradloom::cpu {
 
-inline constexpr int kMaxWidth = 16, kMaxTileRows = 10, kMaxTileVectors = 4;
+inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxTileRows = 10, kMaxTileVectors = 4;
 
 // What happens to a product's sums before they are stored, in this order. Null parts are skipped.
 struct Finish {
@@ -56,7 +56,8 @@ struct Pooling {
   float scale;
 };
 
-// A value of a map. Element i is at index i & mask, so a mask of 0 repeats one vector.
+// A value of a map. Element i is at index i & mask, so a mask of 0 repeats the first, of which there
+// are then kRepeated copies.
 struct Lane {
   const void* data;
   int64_t mask;
@@ -114,6 +115,7 @@ struct Kernels {
   const Named<FoldFunction>*float_folds, *integer_folds;
   // By DType: from memory to the way that a map holds values, and back.
   CopyFunction load[7], store[7];
+  CopyFunction store_floats_as_int32;
 
   void (*max_pool)(const Pooling&, const float* images, float* pooled);
   void (*max_pool_pick)(const Pooling&, const float* values, const float* images, float* pooled);

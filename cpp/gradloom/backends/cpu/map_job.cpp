@@ -1,5 +1,6 @@
 // Runs a map tile by tile, and folds its reductions.
 #include <cstring>
+#include <utility>
 
 #include "gradloom/backends/cpu/map_program.h"
 #include "gradloom/passes/map_shapes.h"
@@ -12,6 +13,8 @@ constexpr int64_t kLongRow = 192;
 // One accumulator takes at most this many tiles, which bounds the rounding error of a long sum.
 constexpr int64_t kMostTilesPerSum = 1024;
 constexpr int64_t kTransposedTileSide = 32;
+// A smaller map is probably in cache.
+constexpr int64_t kPrefetchedElements = 64 << 10;
 
 using Addresses = std::array<std::byte*, kMaxMapOperands>;
 
@@ -77,6 +80,12 @@ class MapJob final : public Job {
         if (is_folded[axis] == folded) (folded ? tiles_per_unit_ : units_) *= add_loop(map, axis);
       }
     }
+    // One loop reads and writes memory at once. Several take turns, and leave it idle unless the next tile is
+    // prefetched.
+    const bool tiles_follow = tile_rows_ == 1 || height_ > tile_rows_;
+    if (program_.loop_count() > 1 && tiles_follow && element_count(map.shape()) >= kPrefetchedElements &&
+        !getenv("GL_NP"))
+      find_streams(map);
     tasks_ = task_count(setting, program_.cycles_per_element() * static_cast<double>(element_count(map.shape())));
     // Few results, or long sums, are split into parts that are combined at the end.
     const int64_t parts_for_threads = units_ < 2 * tasks_ && units_ % tasks_ != 0 ? tasks_ : 1;
@@ -127,6 +136,16 @@ class MapJob final : public Job {
         loop.bytes.push_back(byte_size(operand.dtype, operand.layout.strides[axis] * step));
     }
     return loop.count;
+  }
+
+  void find_streams(const Step& map) {
+    size_t index = 0;
+    for (const auto* operands : {&map.inputs, &map.outputs}) {
+      for (const Operand& operand : *operands) {
+        if (operand.dtype == DType::Float32 && operand.layout.is_row_major()) streams_.push_back(index);
+        ++index;
+      }
+    }
   }
 
   void add_reduction(const Step& map, size_t output, const Kernels& kernels) {
@@ -194,8 +213,17 @@ class MapJob final : public Job {
       const int64_t tiles = first_tile_of(part + 1) - first_tile_of(part);
       int64_t most_rows = 0, most_columns = 0;
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        const int64_t rows = rows_at(cursor), columns = columns_at(cursor);
+        int64_t rows = rows_at(cursor), columns = columns_at(cursor);
+        state.upcoming_count = std::ssize(streams_);
+        state.upcoming_bytes = rows * columns * sizeof(float);
+        for (size_t i = 0; i < streams_.size(); ++i)
+          state.upcoming[i] =
+              cursor.operands[streams_[i]] +
+              (tile_rows_ == 1 && folds_rows_ && !folds_columns_ ? length_ * sizeof(float) : state.upcoming_bytes);
         program_.run_tile(state, cursor.operands.data(), rows, columns);
+        // A tile that folds to one number does so at once, which spares the accumulator's traffic.
+        const int64_t folded =
+            folds_columns_ && (folds_rows_ || tile_rows_ == 1) ? std::exchange(rows, 1) * std::exchange(columns, 1) : 0;
         // Tiles differ in their rows or, if they have one row, in their columns: a smaller is a prefix of a larger.
         const int64_t filled = std::min(most_rows * most_columns, rows * columns);
         most_rows = std::max(most_rows, rows);
@@ -204,6 +232,8 @@ class MapJob final : public Job {
           const Reduction& reduction = reductions_[i];
           const auto* values = static_cast<const std::byte*>(program_.result(state, reduction.output).data);
           std::byte* const total = accumulator(scratch, i);
+          alignas(8) std::byte number[8];
+          if (folded) reduction.fold(number, std::exchange(values, number), 1, folded);
           if (tiles > 1) {
             combine(reduction, total, total, values, filled);
             if (const int64_t rest = rows * columns - filled)
@@ -223,7 +253,7 @@ class MapJob final : public Job {
     const Reduction& reduction = reductions_[index];
     std::byte* const total = accumulator(scratch, index);
     const int64_t row_bytes = columns * reduction.item_bytes;
-    if (folds_columns_) {
+    if (folds_columns_ && rows * columns > 1) {
       reduction.fold(total, values, folds_rows_ ? 1 : rows, folds_rows_ ? rows * columns : columns);
       values = total;
       columns = 1;
@@ -276,6 +306,7 @@ class MapJob final : public Job {
   size_t input_count_, row_loop_ = 0, column_loop_ = 0;
   bool sums_over_batch_;
   std::vector<Loop> loops_;
+  std::vector<size_t> streams_;  // The operands to prefetch.
   std::vector<Reduction> reductions_;
   bool folds_rows_, folds_columns_;
   // A unit is the tiles that fold into one tile of results.

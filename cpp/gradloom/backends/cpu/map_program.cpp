@@ -74,6 +74,7 @@ MapProgram::MapProgram(const Step& map, const Kernels& kernels, int64_t tile_row
     Access& output = outputs_.emplace_back(access(map.outputs[i], kernels.store));
     output.value = values[map.results[i].value];
     output.is_reduced = map.results[i].combine != nullptr;
+    skip_conversions(output);
     if (output.is_reduced && is_uniform_[output.value]) {  // A fold reads every element, so they are spelled out.
       output.value =
           add_call(find_named(is_integer(output.dtype) ? kernels.integer_maps : kernels.float_maps, "maximum"),
@@ -83,7 +84,11 @@ MapProgram::MapProgram(const Step& map, const Kernels& kernels, int64_t tile_row
   }
   if (dtypes_.size() > kMaxMapValues || inputs_.size() + outputs_.size() > kMaxMapOperands)
     fail<std::logic_error>("a map is too large for the CPU");
+  drop_unused_calls();
   assign_slots(map);
+  is_plain_copy_ = calls_.empty() && inputs_.size() == 1 && outputs_.size() == 1 && !outputs_[0].is_reduced &&
+                   outputs_[0].value == inputs_[0].value && inputs_[0].is_direct &&
+                   inputs_[0].dtype == outputs_[0].dtype;
 }
 
 int MapProgram::add_value(DType dtype, bool is_uniform) {
@@ -137,6 +142,8 @@ int MapProgram::compile(const Step& map, int index, const std::vector<int>& valu
     return add_call(find_named(kernels_.float_maps, form), dtype,
                     {values[factors[0]], values[factors[1]], values[instruction.args[1 - i]]});
   }
+  if (const int value = name == "where" && is_float(dtype) ? compile_choice(map, instruction, values) : -1; value >= 0)
+    return rounded(value, dtype);
   const bool on_integers = is_integer(map.code[instruction.args.back()].dtype);
   const MapFunction function = find_named(on_integers ? kernels_.integer_maps : kernels_.float_maps, name);
   if (!function) {
@@ -147,6 +154,43 @@ int MapProgram::compile(const Step& map, int index, const std::vector<int>& valu
   }
   const int value = add_call(function, dtype, args);
   return dtype == DType::Bool && name != "add" ? value : rounded(value, dtype);
+}
+
+// A choice between floats that a comparison of floats decides is one loop, in the forms that clip and leaky ReLU have.
+int MapProgram::compile_choice(const Step& map, const Instruction& where, const std::vector<int>& values) {
+  const Instruction& test = map.code[where.args[0]];
+  if (!is_named(test, "less") || !is_float(map.code[test.args[0]].dtype)) return -1;
+  const int low = test.args[0], high = test.args[1], chosen = where.args[1], other = where.args[2];
+  const auto call = [&](const char* form, const std::vector<int>& args) {
+    return add_call(find_named(kernels_.float_maps, form), where.dtype, args);
+  };
+  if (chosen == high && other == low) return call("a < b ? b : a", {values[low], values[high]});
+  if (chosen == low && other == high) return call("b < a ? b : a", {values[high], values[low]});
+  const bool is_zero = map.code[low].kind == Instruction::Kind::Constant && map.code[low].constant.real == 0;
+  return is_zero ? call("0 < a ? b : c", {values[high], values[chosen], values[other]}) : -1;
+}
+
+// Storing rounds by itself, so an output needs no conversion that only prepares it for that.
+void MapProgram::skip_conversions(Access& output) const {
+  const auto undo = [&](const std::string& conversion) {
+    const auto call = std::ranges::find(calls_, output.value, &Call::value);
+    if (call == calls_.end() || !call->function || call->function != find_named(kernels_.integer_maps, conversion))
+      return false;
+    output.value = call->args[0];
+    return true;
+  };
+  if (output.dtype != DType::Int64 && undo(text("to ", output.dtype)) && output.dtype == DType::Int32 &&
+      undo("to int64"))
+    output.copy = kernels_.store_floats_as_int32;
+}
+
+void MapProgram::drop_unused_calls() {
+  std::vector<bool> is_used(dtypes_.size());
+  for (const Access& output : outputs_) is_used[output.value] = true;
+  for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
+    for (int arg : call->args) is_used[arg] = is_used[arg] || is_used[call->value];
+  }
+  std::erase_if(calls_, [&](const Call& call) { return !is_used[call.value]; });
 }
 
 void MapProgram::assign_slots(const Step& map) {
@@ -201,9 +245,9 @@ void MapProgram::start(State& state, std::byte* scratch) const {
   for (const Constant& constant : constants_) {
     std::byte* slot = scratch + constant.slot * kSlotBytes;
     if (is_integer(dtypes_[constant.value]))
-      std::fill_n(reinterpret_cast<int64_t*>(slot), kMaxWidth, constant.scalar.integer);
+      std::fill_n(reinterpret_cast<int64_t*>(slot), kRepeated, constant.scalar.integer);
     else
-      std::fill_n(reinterpret_cast<float*>(slot), kMaxWidth, static_cast<float>(constant.scalar.real));
+      std::fill_n(reinterpret_cast<float*>(slot), kRepeated, static_cast<float>(constant.scalar.real));
     state.values[constant.value] = {slot, 0};
   }
 }
@@ -220,6 +264,11 @@ void MapProgram::evaluate_slowly(const Call& call, const State& state, void* out
 }
 
 void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows, int64_t columns) const {
+  if (is_plain_copy_) {
+    const Access &from = inputs_[0], &to = outputs_[0];
+    return from.copy({operands[0], from.row_stride, from.column_stride}, {operands[1], to.row_stride, to.column_stride},
+                     rows, columns);
+  }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Access& input = inputs_[i];
     if (input.is_contiguous(rows, columns)) {
@@ -232,7 +281,7 @@ void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows
                                                       input.is_uniform ? 0 : rows * kTileElements + columns};
     if (std::exchange(state.copied[i], source) == source) continue;
     if (input.is_uniform)
-      input.copy({operands[i], 0, 0}, {slot, 0, 1}, 1, kMaxWidth);
+      input.copy({operands[i], 0, 0}, {slot, 0, 1}, 1, kRepeated);
     else
       input.copy({operands[i], input.row_stride, input.column_stride}, {slot, columns, 1}, rows, columns);
   }
@@ -249,7 +298,7 @@ void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows
     void* const out = call.output >= 0 && outputs_[call.output].is_contiguous(rows, columns)
                           ? operands[call.output]
                           : state.slots + call.slot * kSlotBytes;
-    const int64_t count = is_uniform ? kMaxWidth : rows * columns;
+    const int64_t count = is_uniform ? kRepeated : rows * columns;
     if (call.function)
       call.function(out, state.values[call.args[0]], state.values[call.args[1]], state.values[call.args[2]], count);
     else

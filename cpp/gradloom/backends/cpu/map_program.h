@@ -32,6 +32,7 @@ class MapProgram {
   MapProgram(const Step& map, const Kernels& kernels, int64_t tile_rows);
 
   int64_t scratch_bytes() const { return slot_count_ * kSlotBytes; }
+  size_t loop_count() const { return calls_.size(); }
   double cycles_per_element() const { return cycles_; }
 
   void start(State& state, std::byte* scratch) const;
@@ -73,6 +74,9 @@ class MapProgram {
   int rounded(int value, DType dtype);
   int converted(int value, DType dtype);
   int compile(const Step& map, int index, const std::vector<int>& values, const std::vector<bool>& is_absorbed);
+  int compile_choice(const Step& map, const Instruction& where, const std::vector<int>& values);
+  void skip_conversions(Access& output) const;
+  void drop_unused_calls();
   void assign_slots(const Step& map);
   void evaluate_slowly(const Call& call, const State& state, void* out, int64_t count) const;
 
@@ -83,6 +87,7 @@ class MapProgram {
   std::vector<Constant> constants_;
   std::vector<Call> calls_;
   int slot_count_ = 0;
+  bool is_plain_copy_ = false;
   double cycles_ = 0;
 };
 

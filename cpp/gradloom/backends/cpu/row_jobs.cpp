@@ -140,6 +140,19 @@ struct Indices {
 };
 
 template <class Item>
+[[gnu::noinline]] Item* pick_elements(const Item* source, const int64_t* index, const Indices& indices, int64_t count,
+                                      Item* out) {
+  const int64_t step = indices.strides[1];
+  const auto size = static_cast<uint64_t>(indices.size);
+#pragma GCC unroll 4
+  for (Item* const end = out + count; out != end; index += step) {
+    const int64_t given = *index;
+    *out++ = source[__builtin_expect(static_cast<uint64_t>(given) < size, 1) ? given : indices.checked(given)];
+  }
+  return out;
+}
+
+template <class Item>
 JobPtr gather_job(const Step& step, const Setting& setting) {
   const Indices given(step, step.inputs[0].layout.shape[1]);
   const double cycles = 4 + static_cast<double>(given.shape[2]) * (given.picks_whole_rows() ? 0.25 : 2);
@@ -153,10 +166,12 @@ JobPtr gather_job(const Step& step, const Setting& setting) {
                        const int64_t start = std::max<int64_t>(first - outer * picks, 0),
                                      stop = std::min(end - outer * picks, picks);
                        const int64_t* row = indices.row(frame, outer, start);
+                       if (inner == 1) {
+                         out = pick_elements(source, row, indices, stop - start, out);
+                         continue;
+                       }
                        for (int64_t pick = start; pick < stop; ++pick, row += indices.strides[1], out += inner) {
-                         if (inner == 1)
-                           *out = source[indices.checked(*row)];
-                         else if (indices.picks_whole_rows())
+                         if (indices.picks_whole_rows())
                            std::memcpy(out, source + indices.checked(*row) * inner, inner * sizeof(Item));
                          else
                            for (int64_t i = 0; i < inner; ++i)

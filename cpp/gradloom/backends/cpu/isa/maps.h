@@ -6,34 +6,47 @@
 namespace gradloom::cpu {
 namespace {
 
-template <auto kFormula>
+// Cheap formulas are unrolled, or the loop itself would be most of their cost.
+template <auto kFormula, bool kUnrolls>
 void float_map(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count) {
   const float *x = static_cast<const float*>(a.data), *y = static_cast<const float*>(b.data),
               *z = static_cast<const float*>(c.data);
   const int64_t x_mask = a.mask, y_mask = b.mask, z_mask = c.mask;
   // The compiler drops the loads that a formula does not use.
+  float* result = static_cast<float*>(out);
+  if constexpr (kUnrolls) {
+    for (; count >= kRepeated; count -= kRepeated) {
+      UNROLLED for (int i = 0; i < kRepeated; i += kWidth)
+          store(result + i, kFormula(load(x + i), load(y + i), load(z + i)));
+      result += kRepeated;
+      x += kRepeated & x_mask;
+      y += kRepeated & y_mask;
+      z += kRepeated & z_mask;
+    }
+  }
   for_each_vector(count, [&](int64_t i, auto access) INLINED {
-    access.store(static_cast<float*>(out) + i,
+    access.store(result + i,
                  kFormula(access.load(x + (i & x_mask)), access.load(y + (i & y_mask)), access.load(z + (i & z_mask))));
   });
 }
 
 INLINE Vec truth(IntVec mask) { return from_bits(mask & bits_of(splat(1))); }
 
-#define FLOATS(...)                                                                     \
-  float_map<([]([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Vec c) \
-                 INLINED -> Vec { return __VA_ARGS__; })>
+#define FORMULA(...) \
+  ([]([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Vec c) INLINED -> Vec { return __VA_ARGS__; })
+#define FLOATS(...) float_map<FORMULA(__VA_ARGS__), false>
+#define CHEAP(...) float_map<FORMULA(__VA_ARGS__), (kWidth > 4)>
 
 // An op that is missing here still runs, element by element, through its formula.
-constexpr Named<MapFunction> kFloatMaps[] = {{"add", FLOATS(a + b)},
-                                             {"subtract", FLOATS(a - b)},
-                                             {"multiply", FLOATS(a * b)},
+constexpr Named<MapFunction> kFloatMaps[] = {{"add", CHEAP(a + b)},
+                                             {"subtract", CHEAP(a - b)},
+                                             {"multiply", CHEAP(a * b)},
                                              {"divide", FLOATS(a / b)},
-                                             {"a * b + c", FLOATS(a * b + c)},
-                                             {"a * b - c", FLOATS(a * b - c)},
-                                             {"c - a * b", FLOATS(c - a * b)},
-                                             {"negative", FLOATS(-a)},
-                                             {"abs", FLOATS(magnitude(a))},
+                                             {"a * b + c", CHEAP(a * b + c)},
+                                             {"a * b - c", CHEAP(a * b - c)},
+                                             {"c - a * b", CHEAP(c - a * b)},
+                                             {"negative", CHEAP(-a)},
+                                             {"abs", CHEAP(magnitude(a))},
                                              {"sign", FLOATS(a > 0   ? splat(1)
                                                              : a < 0 ? splat(-1)
                                                                      : a)},
@@ -58,16 +71,16 @@ constexpr Named<MapFunction> kFloatMaps[] = {{"add", FLOATS(a + b)},
                                              {"erf", FLOATS(error_function(a))},
                                              {"sigmoid", FLOATS(logistic(a))},
                                              {"softplus", FLOATS(soft_plus(a))},
-                                             {"relu", FLOATS(rectified(a))},
-                                             {"relu_grad", FLOATS(gated(a, b))},
+                                             {"relu", CHEAP(rectified(a))},
+                                             {"relu_grad", CHEAP(gated(a, b))},
                                              {"pow", FLOATS(power(a, b))},
-                                             {"maximum", FLOATS(maximum(a, b))},
-                                             {"minimum", FLOATS(minimum(a, b))},
-                                             {"equal", FLOATS(truth(a == b))},
+                                             {"maximum", CHEAP(maximum(a, b))},
+                                             {"minimum", CHEAP(minimum(a, b))},
+                                             {"equal", CHEAP(truth(a == b))},
                                              {"not_equal", FLOATS(truth(a != b))},
-                                             {"less", FLOATS(truth(a < b))},
+                                             {"less", CHEAP(truth(a < b))},
                                              {"less_equal", FLOATS(truth(a <= b))},
-                                             {"greater", FLOATS(truth(a > b))},
+                                             {"greater", CHEAP(truth(a > b))},
                                              {"greater_equal", FLOATS(truth(a >= b))},
                                              {"logical_not", FLOATS(truth(a == 0))},
                                              {"logical_and", FLOATS(a * b)},
@@ -76,7 +89,12 @@ constexpr Named<MapFunction> kFloatMaps[] = {{"add", FLOATS(a + b)},
                                              {"bitwise_and", FLOATS(a * b)},
                                              {"bitwise_or", FLOATS(at_least(a, b))},
                                              {"bitwise_xor", FLOATS(truth(a != b))},
-                                             {"where", FLOATS(a != 0 ? b : c)},
+                                             {"where", CHEAP(a != 0 ? b : c)},
+                                             {"a < b ? b : a", CHEAP(at_least(a, b))},
+                                             {"b < a ? b : a", CHEAP(at_most(a, b))},
+                                             {"0 < a ? b : c", CHEAP(0 < a ? b : c)},
+                                             {"remainder", FLOATS(floored_remainder(a, b))},
+                                             {"floor_divide", FLOATS(floored_quotient(a, b))},
                                              {"to bool", FLOATS(truth(a != 0))},
                                              {nullptr, nullptr}};
 
@@ -227,6 +245,8 @@ void convert_grid(const Grid& from, const Grid& to, int64_t rows, int64_t column
     To* __restrict out = static_cast<To*>(to.data) + r * to.row_stride;
     if (in_step == 1 && out_step == 1) {
       for (int64_t i = 0; i < columns; ++i) out[i] = static_cast<To>(kConvert(in[i]));
+    } else if (in_step == -1 && out_step == 1) {
+      for (int64_t i = 0; i < columns; ++i) out[i] = static_cast<To>(kConvert(in[-i]));
     } else if (in_step == 0 && out_step == 1) {
       const To value = static_cast<To>(kConvert(in[0]));
       for (int64_t i = 0; i < columns; ++i) out[i] = value;
@@ -238,6 +258,55 @@ void convert_grid(const Grid& from, const Grid& to, int64_t rows, int64_t column
 
 constexpr auto kUnchanged = [](auto value) INLINED { return value; };
 constexpr auto kIsSet = [](uint8_t value) INLINED { return value != 0 ? 1.0f : 0.0f; };
+
+#if defined(WITH_AVX2) || defined(WITH_AVX512)
+// Contiguous rows of float16 convert in hardware, eight at a time.
+template <bool kLoads>
+void copy_halves(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
+  using From = std::conditional_t<kLoads, uint16_t, float>;
+  using To = std::conditional_t<kLoads, float, uint16_t>;
+  const int64_t done = from.column_stride == 1 && to.column_stride == 1 ? columns / 8 * 8 : 0;
+  for (int64_t r = 0; r < rows; ++r) {
+    const From* in = static_cast<From*>(from.data) + r * from.row_stride;
+    To* out = static_cast<To*>(to.data) + r * to.row_stride;
+    for (int64_t i = 0; i < done; i += 8) {
+      if constexpr (kLoads)
+        _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in + i))));
+      else
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+  if (done == columns) return;
+  const Grid in{static_cast<From*>(from.data) + done, from.row_stride, from.column_stride},
+      out{static_cast<To*>(to.data) + done, to.row_stride, to.column_stride};
+  if constexpr (kLoads)
+    convert_grid<From, To, widen_half>(in, out, rows, columns - done);
+  else
+    convert_grid<From, To, narrow_half>(in, out, rows, columns - done);
+}
+constexpr CopyFunction kLoadHalves = copy_halves<true>, kStoreHalves = copy_halves<false>;
+#else
+constexpr CopyFunction kLoadHalves = convert_grid<uint16_t, float, widen_half>,
+                       kStoreHalves = convert_grid<float, uint16_t, narrow_half>;
+#endif
+
+void store_floats_as_int32(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
+  constexpr auto kWrapped = [](float x) INLINED { return static_cast<int32_t>(saturated(x)); };
+  for (int64_t r = 0; r < rows; ++r) {
+    float* in = static_cast<float*>(from.data) + r * from.row_stride;
+    int32_t* out = static_cast<int32_t*>(to.data) + r * to.row_stride;
+    int64_t i = 0;
+    for (; from.column_stride == 1 && to.column_stride == 1 && i + kWidth <= columns &&
+           !any_lane(~(magnitude(load(in + i)) < 0x1p31f));
+         i += kWidth) {
+      const IntVec whole = __builtin_convertvector(load(in + i), IntVec);
+      __builtin_memcpy(out + i, &whole, sizeof whole);
+    }
+    convert_grid<float, int32_t, kWrapped>({in + i, 0, from.column_stride}, {out + i, 0, to.column_stride}, 1,
+                                           columns - i);
+  }
+}
 
 void copy_floats(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
   const auto* in = static_cast<const float*>(from.data);

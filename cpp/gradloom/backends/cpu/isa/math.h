@@ -27,11 +27,20 @@ INLINE V polynomial(V x, auto first, auto... rest) {
 INLINE Vec magnitude(Vec x) { return from_bits(bits_of(x) & INT32_MAX); }
 INLINE Vec times_sign_of(Vec value, Vec x) { return from_bits(bits_of(value) ^ (bits_of(x) & kSignBit)); }
 // Both let a NaN in x through.
+#if defined(WITH_AVX512)
+INLINE Vec at_least(Vec x, Vec low) { return _mm512_maskz_max_ps(0xffff, low, x); }
+INLINE Vec at_most(Vec x, Vec high) { return _mm512_maskz_min_ps(0xffff, high, x); }
+#elif defined(WITH_AVX2)
+INLINE Vec at_least(Vec x, Vec low) { return _mm256_max_ps(low, x); }
+INLINE Vec at_most(Vec x, Vec high) { return _mm256_min_ps(high, x); }
+#else
 INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
+#endif
 INLINE Vec clamped(Vec x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
-INLINE Vec maximum(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
-INLINE Vec minimum(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
+// A mask of all ones is a NaN.
+INLINE Vec maximum(Vec a, Vec b) { return from_bits(bits_of(at_least(a, b)) | (b != b)); }
+INLINE Vec minimum(Vec a, Vec b) { return from_bits(bits_of(at_most(a, b)) | (b != b)); }
 INLINE Vec rectified(Vec x) { return x <= 0 ? Vec{} : x; }
 INLINE Vec gated(Vec x, Vec gate) { return gate <= 0 ? Vec{} : x; }
 
@@ -122,18 +131,32 @@ INLINE Vec logarithm_of_one_plus(Vec x) {
 
 INLINE Vec soft_plus(Vec x) { return rectified(x) + logarithm_of_one_plus(exponential(-magnitude(x))); }
 
+// Up to 3.92, where the result rounds to 1, erf(x) / x is a ratio of polynomials in x^2.
 INLINE Vec error_function(Vec x) {
-  // Below 1, erf(x) / x in x^2. From 1 to 4, log(erfc(x)) in x - 1.
-  const Vec near = x * polynomial(x * x, 1.128379166e+00f, -3.761262714e-01f, 1.128360017e-01f, -2.685444431e-02f,
-                                  5.189534854e-03f, -8.020837399e-04f, 7.889107785e-05f);
-  const Vec tail =
-      polynomial(at_most(magnitude(x), splat(4)) - 1, -1.849605524e+00f, -2.638966146e+00f, -8.431275240e-01f,
-                 -4.145865096e-02f, 9.810699059e-03f, -1.760528118e-03f, 1.666842775e-04f);
-  return magnitude(x) < 1 ? near : times_sign_of(-moderate_expm1(tail), x);
+  const Vec s = x * x;
+  const Vec above = polynomial(s, 1.128379146e+00f, 1.904066071e-01f, 5.274874917e-02f, 3.765624845e-03f,
+                               2.848832233e-04f, 2.050090500e-06f);
+  const Vec below =
+      polynomial(s, 1.0f, 5.020762030e-01f, 1.141091765e-01f, 1.496923238e-02f, 1.162538007e-03f, 3.809177419e-05f);
+  return times_sign_of(magnitude(x) > 3.92f ? splat(1) : at_most(magnitude(x) * above / below, splat(1)), x);
 }
 
 INLINE DoubleVec widened(Vec x) { return __builtin_convertvector(x, DoubleVec); }
 INLINE Vec narrowed(DoubleVec x) { return __builtin_convertvector(x, Vec); }
+
+// a - floor(a / b) * b, exactly.
+INLINE Vec floored_remainder(Vec a, Vec b) {
+  Vec rest = narrowed(widened(a) - widened(rounded_down(a / b)) * widened(b));
+  if (any_lane(~((magnitude(a / b) < 0x1p22f) & (magnitude(b) < kInfinity)))) {
+    for (int i = 0; i < kWidth; ++i) rest[i] = __builtin_fmodf(a[i], b[i]);
+  }
+  // The quotient may have been rounded up to a whole number.
+  return (rest != 0) & ((bits_of(rest) ^ bits_of(b)) < 0) ? rest + b : rest;
+}
+
+INLINE Vec floored_quotient(Vec a, Vec b) {
+  return b == 0 ? a / b : nearest(narrowed((widened(a) - widened(floored_remainder(a, b))) / widened(b)));
+}
 
 // sin(x), or cos(x) as the sine a quarter turn later.
 template <bool kCosine>

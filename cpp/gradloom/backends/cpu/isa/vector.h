@@ -10,6 +10,7 @@
 #include <arm_neon.h>
 #endif
 
+#include <type_traits>
 #include <utility>
 
 #include "gradloom/backends/cpu/kernels.h"
