@@ -65,17 +65,11 @@ Source source_of_b(const ProductForm& form, const Panels& panels, bool is_packed
   return is_a_panel || form.is_channelwise ? Source::InPlace : Source::PackedPerBlock;
 }
 
-// Copying a pays only where many panels reuse it, and where it would be read against the grain of the cache.
-Blocking::Left packing_of_a(const ProductForm& form, int64_t panels_per_block) {
+// Copying a pays only where it would be read across its cache lines, and several panels reuse the copy.
+bool is_worth_packing_a(const ProductForm& form, int64_t panels) {
   const ProductForm::Part& part = form.parts[0];
-  if (form.is_channelwise) return Blocking::Left::InPlace;
-  if (part.a_rows.inner_stride() == 1 && std::abs(part.a_depth.inner_stride()) >= 16 &&
-      panels_per_block >= tune("GL_PA", 4))
-    return Blocking::Left::Strips;
-  const bool rows_share_cache_sets =
-      part.a_rows.stride() && part.a_rows.inner_stride() % tune("GL_PS", 1024) == 0 && part.a_depth.stride() == 1;
-  return form.parts.size() == 1 && rows_share_cache_sets && panels_per_block >= 8 ? Blocking::Left::Rows
-                                                                                  : Blocking::Left::InPlace;
+  return !form.is_channelwise && part.a_rows.inner_stride() == 1 && std::abs(part.a_depth.inner_stride()) >= 16 &&
+         panels >= 4;
 }
 
 }  // namespace
@@ -83,7 +77,7 @@ Blocking::Left packing_of_a(const ProductForm& form, int64_t panels_per_block) {
 Panels::Panels(const ProductForm& form, const Kernels& preferred)
     : kernels(form.columns <= preferred.width / 2 ? narrower(preferred) : preferred) {
   const int64_t needed = ceil_div(form.columns, kernels.width);
-  vectors = needed <= kernels.most_tile_vectors ? needed : ceil_div(needed, ceil_div(needed, kernels.tile_vectors));
+  vectors = ceil_div(needed, ceil_div(needed, kernels.tile_vectors));
   width = vectors * kernels.width;
   count = ceil_div(form.columns, width);
   tile_rows = form.is_channelwise ? 7 : kernels.tile_rows[vectors - 1];
@@ -97,34 +91,41 @@ Finish shifted(Finish finish, int64_t columns) {
 }
 
 void Panels::multiply(Block block, int64_t columns, int64_t panel_stride) const {
+  const int64_t whole = columns / width;
+  if (whole > 0) multiply_alike(block, whole, width, panel_stride);
+  if (whole * width < columns) multiply_alike(block, 1, columns - whole * width, panel_stride);
+}
+
+void Panels::multiply_alike(Block& block, int64_t panels, int64_t columns, int64_t panel_stride) const {
+  const int64_t kind = (columns - 1) / kernels.width, rows = block.rows;
+  const int64_t tile = kernels.tile_rows[kind], tiles = ceil_div(rows, tile);
   // A last tile of very few rows would leave the multipliers idle, so the last two share their rows evenly.
-  const int64_t tile = tile_rows, rows = block.rows, rest = rows % tile;
-  const int64_t tail = rest && rows > tile ? rest + tile : rest;
-  const int64_t lower = tail > tile ? tail / 2 : tail, upper = tail - lower;
-  const std::array<std::array<int64_t, 2>, 3> groups{{{rows - tail, tile}, {upper, upper}, {lower, lower}}};
+  const int64_t tail = rows == tiles * tile ? 0 : rows - std::max<int64_t>(tiles - 2, 0) * tile,
+                lower = tail > tile ? tail / 2 : tail, upper = tail - lower;
+  struct Group {
+    int64_t rows, height, tiles;
+  };
+  const Group groups[] = {{rows - tail, tile, tiles - (lower > 0) - (upper > 0)}, {upper, upper, 1}, {lower, lower, 1}};
+  block.columns = columns;
   // The next panel is fetched evenly over this one's tiles.
-  const int64_t tiles = ceil_div(rows, tile);
   block.prefetch_step = std::min<int64_t>(ceil_div(16 * width, tiles), 64);
-  const int64_t *const a_rows = block.a_rows, *const c_rows = block.c_rows;
-  for (int64_t column = 0; column < columns; column += width) {
-    block.columns = std::min(width, columns - column);
-    const auto& by_height = kernels.tile[block.columns == width ? vectors - 1 : (block.columns - 1) / kernels.width];
-    block.a_rows = a_rows;
-    block.c_rows = c_rows;
+  for (int64_t panel = 0; panel < panels; ++panel) {
     block.prefetch = reinterpret_cast<const char*>(block.b + panel_stride);
-    for (const auto& [count, height] : groups) {
-      if (count == 0) continue;
-      block.rows = count;
-      by_height[height - 1](block);
-      block.a_rows += count;
-      block.c_rows += count;
-      block.prefetch +=
-          (count == height ? 1 : tiles - (tail > 0) - (upper > 0)) * (block.depth / 4) * block.prefetch_step;
+    for (const Group& group : groups) {
+      if (group.rows == 0) continue;
+      block.rows = group.rows;
+      kernels.tile[kind][group.height - 1](block);
+      block.a_rows += group.rows;
+      block.c_rows += group.rows;
+      block.prefetch += group.tiles * (block.depth / 4) * block.prefetch_step;
     }
+    block.a_rows -= rows;
+    block.c_rows -= rows;
     block.b += panel_stride;
     block.c += width;
     block.finish = shifted(block.finish, width);
   }
+  block.rows = rows;
 }
 
 Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting& setting, bool b_is_packed,
@@ -132,26 +133,34 @@ Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting&
     : b_source(source_of_b(form, panels, b_is_packed)) {
   share_out(*this, form, panels, setting, may_split_depth && form.parts.size() == 1 && form.c_items.count() == 1);
   const int64_t cache_floats = core_cache_bytes() / 4,
-                rows = round_up(ceil_div(ceil_div(form.rows(), panels.tile_rows), row_shares), 1) * panels.tile_rows;
+                rows = ceil_div(ceil_div(form.rows(), panels.tile_rows), row_shares) * panels.tile_rows;
   const int64_t columns = ceil_div(panels.count, column_shares) * panels.width;
   int64_t depth = 0;
   for (const ProductForm::Part& part : form.parts)
     depth = std::max(depth, ceil_div(part.a_depth.count(), depth_shares));
 
-  // A panel of b is to stay in level 1 while the rows of a block of a pass by from level 2.
+  // A block of a and a panel of b share level 2. Deep blocks revisit c least; but an a that lies across its cache
+  // lines is read best in shallow ones.
+  packs_a = is_worth_packing_a(form, columns / panels.width);
+  const bool reads_a_along = std::abs(form.parts[0].a_depth.inner_stride()) < 16;
+  const bool streams_b = b_source == Source::PackedPerBlock && rows <= 64;
   block_depth =
-      even_block(depth, form.is_channelwise ? 64 : std::max<int64_t>(tune("GL_KC", 6144) / panels.width, 256), 8);
+      even_block(depth,
+                 form.is_channelwise           ? 64
+                 : reads_a_along && !streams_b ? std::clamp<int64_t>(tune("GL_KC", 24576) / panels.width, 384, 1024)
+                                               : tune("GL_KT", 256),
+                 8);
   int64_t row_limit = panels.count == 1 || form.is_channelwise
                           ? 960
                           : std::min<int64_t>(cache_floats * tune("GL_MC", 6) / 16 / block_depth, 240);
   // Where all of b is near, short blocks write c in long runs.
   if (panels.count > 1 && !form.is_channelwise && depth <= block_depth && depth * columns <= cache_floats / 4)
-    row_limit = tune("GL_SM", 48);
+    row_limit = 96;
   int64_t column_limit = columns;
   if (b_source == Source::PackedPerBlock)
     column_limit = std::max<int64_t>(cache_floats * tune("GL_NC", 4) / 4 / block_depth, 512);
   if (b_source == Source::PackedPerBlock && rows <= row_limit && depth > 64)
-    column_limit = form.b_column_stride == 1 ? tune("GL_N1", 128) : tune("GL_N2", 64);
+    column_limit = form.b_column_stride == 1 ? tune("GL_N1", 256) : tune("GL_N2", 96);
   if (buffers_sums) {
     // The epilogue streams its operands from far memory, which is fastest in whole rows.
     column_limit = std::clamp<int64_t>(cache_floats / 2 / block_depth, 1024, 8192);
@@ -163,7 +172,6 @@ Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting&
   span_rows = b_source != Source::PackedPerBlock    ? block_rows
               : buffers_sums && depth > block_depth ? even_block(rows, 600, block_rows)
                                                     : rows;
-  a_packing = packing_of_a(form, block_columns / panels.width);
 }
 
 }  // namespace gradloom::cpu

@@ -15,6 +15,10 @@ struct Panels {
   const Kernels& kernels;
   int64_t vectors, width, count;
   int64_t tile_rows;
+
+ private:
+  // Leaves the block at the panel after these.
+  void multiply_alike(Block& block, int64_t panels, int64_t columns, int64_t panel_stride) const;
 };
 
 // The same finish, for the columns from `columns` on.
@@ -33,7 +37,7 @@ struct Blocking {
   // A task works through blocks of these sizes. `span_rows` are finished before the next ones are begun.
   int64_t span_rows, block_rows, block_columns, block_depth;
   Source b_source;
-  enum class Left { InPlace, Strips, Rows } a_packing = Left::InPlace;
+  bool packs_a;
 };
 
 }  // namespace gradloom::cpu

@@ -9,7 +9,7 @@
 
 namespace gradloom::cpu {
 
-inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxTileRows = 10, kMaxTileVectors = 4;
+inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxTileRows = 8, kMaxTileVectors = 4;
 
 // What happens to a product's sums before they are stored, in this order. Null parts are skipped.
 struct Finish {
@@ -91,8 +91,8 @@ struct Kernels {
   int width;  // Floats in a vector.
 
   // tile[v - 1][r - 1] computes a block of at most v vectors of columns, whose rows are a multiple of r.
-  int tile_vectors, most_tile_vectors;  // The usual panel, and the widest that may cover a narrow matrix alone.
-  int tile_rows[kMaxTileVectors];       // The largest r for each v.
+  int tile_vectors;                // The largest v.
+  int tile_rows[kMaxTileVectors];  // The largest r for each v.
   void (*tile[kMaxTileVectors][kMaxTileRows])(const Block&);
   // As a tile, but each column has its own a: a[a_rows[m] + a_depth[k] + n].
   void (*channelwise)(const Block&);

@@ -165,7 +165,12 @@ int MapProgram::compile_choice(const Step& map, const Instruction& where, const 
     return add_call(find_named(kernels_.float_maps, form), where.dtype, args);
   };
   if (chosen == high && other == low) return call("a < b ? b : a", {values[low], values[high]});
-  if (chosen == low && other == high) return call("b < a ? b : a", {values[high], values[low]});
+  if (chosen == low && other == high) {
+    const auto raised = std::ranges::find(calls_, values[high], &Call::value);
+    if (raised != calls_.end() && raised->function == find_named(kernels_.float_maps, "a < b ? b : a"))
+      return call("a from b to c", {raised->args[0], raised->args[1], values[low]});
+    return call("b < a ? b : a", {values[high], values[low]});
+  }
   const bool is_zero = map.code[low].kind == Instruction::Kind::Constant && map.code[low].constant.real == 0;
   return is_zero ? call("0 < a ? b : c", {values[high], values[chosen], values[other]}) : -1;
 }

@@ -128,10 +128,9 @@ class ProductJob final : public Job {
     const auto take = [&](int64_t bytes) { return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64)); };
     room_ = {take(rows * 8), take(rows * 8), take(depth * 8), take(depth * 8)};
     if (blocking_.b_source == Source::PackedPerBlock) room_.b = take(depth * columns * 4);
-    if (blocking_.a_packing != Blocking::Left::InPlace) {
-      const bool in_strips = blocking_.a_packing == Blocking::Left::Strips;
-      const int64_t strip_rows = in_strips ? panels_.tile_rows : 1;
-      // The gap takes the overhang of packing, and keeps the rows out of each other's cache sets.
+    if (blocking_.packs_a) {
+      const int64_t strip_rows = panels_.tile_rows;
+      // The gap takes the overhang of packing, and keeps the strips out of each other's cache sets.
       a_stride_ = (ceil_div(strip_rows * depth + kMaxWidth, 16) | 1) * 16;
       room_.a = take(rows / strip_rows * a_stride_ * 4);
       (packed_a_rows_ = Offsets({{rows / strip_rows, a_stride_}, {strip_rows, 1}})).tabulate();
@@ -253,15 +252,10 @@ class ProductJob final : public Job {
     block.a = task.a;
     block.a_rows = task.part.a_rows.range(m.first, m.size(), task.room<int64_t>(room_.a_rows));
     block.a_depth = depth;
-    if (blocking_.a_packing == Blocking::Left::InPlace) return;
+    if (!blocking_.packs_a) return;
     float* const packed = task.room<float>(room_.a);
-    if (blocking_.a_packing == Blocking::Left::Strips) {
-      panels_.kernels.pack_strips(packed, a_stride_, panels_.tile_rows, task.a, block.a_rows, depth, m.size(),
-                                  block.depth);
-    } else {
-      const Grid rows{const_cast<float*>(task.a) + block.a_rows[0] + depth[0], task.part.a_rows.inner_stride(), 1};
-      panels_.kernels.load[static_cast<int>(DType::Float32)](rows, {packed, a_stride_, 1}, m.size(), block.depth);
-    }
+    panels_.kernels.pack_strips(packed, a_stride_, panels_.tile_rows, task.a, block.a_rows, depth, m.size(),
+                                block.depth);
     block.a = packed;
     block.a_rows = packed_a_rows_.range(0, m.size(), nullptr);
     block.a_depth = packed_a_depth_.range(0, block.depth, nullptr);
@@ -310,9 +304,9 @@ int64_t packed_bytes(const Step& product, const Setting& setting) {
   if (const int64_t tile = winograd_tile(product, setting))
     return packed_part_starts(form, panels).back() / 9 * (tile + 2) * (tile + 2) * sizeof(float);
   const bool is_batch = form.b_items.count() > 1 && !form.is_grouped;
-  if (is_batch || form.is_channelwise || product.kernel->batching == Batching::Summed ||
-      skinny_product_job(product, setting))
-    return 0;
+  // Packing a second copy of the weights gains nothing for so few rows.
+  const bool streams_weights = std::min(form.rows(), form.columns) <= 8 && skinny_product_job(product, setting);
+  if (is_batch || form.is_channelwise || product.kernel->batching == Batching::Summed || streams_weights) return 0;
   return byte_size(DType::Float32, packed_part_starts(form, panels).back());
 }
 

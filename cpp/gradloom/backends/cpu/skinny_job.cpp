@@ -6,7 +6,7 @@
 namespace gradloom::cpu {
 namespace {
 
-constexpr int64_t kFewRows = 8, kLeastLength = 32;
+constexpr int64_t kFewRows = 16, kLeastLength = 32;
 // The floats of output that one call works on, so that they stay in level 1.
 constexpr int64_t kOutputAtOnce = 4096;
 
@@ -33,7 +33,8 @@ std::optional<Skinny> skinny_form(const ProductForm& form, const Kernels& kernel
   if (skinny.rows > kFewRows) return std::nullopt;
   if (skinny.a.column == 1 && skinny.b.row == 1 && skinny.depth >= kLeastLength * skinny.rows)
     skinny.kernel = kernels.skinny_by_dots;
-  else if (skinny.b.column == 1 && skinny.c.column == 1 && skinny.columns >= kLeastLength * skinny.rows)
+  else if (skinny.rows <= kFewRows / 2 && skinny.b.column == 1 && skinny.c.column == 1 &&
+           skinny.columns >= kLeastLength * skinny.rows)
     skinny.kernel = kernels.skinny_by_rows;
   // Neither kernel sums in blocks, so rounding would build up over a very long product.
   return skinny.kernel && skinny.depth <= 1 << 16 ? std::optional(skinny) : std::nullopt;

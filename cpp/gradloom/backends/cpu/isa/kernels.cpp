@@ -26,7 +26,7 @@ constexpr Kernels all_kernels() {
   Kernels kernels{.name = NAME_OF(GRADLOOM_ISA),
                   .width = kWidth,
                   .tile_vectors = kTileVectors,
-                  .most_tile_vectors = kMostTileVectors,
+
                   .channelwise = channelwise,
                   .skinny_by_rows = skinny_by_rows,
                   .skinny_by_dots = skinny_by_dots,

@@ -60,8 +60,16 @@ INLINE Vec square_root(Vec x) {
 }
 
 // Halves go to the even neighbour.
+#if defined(WITH_AVX512)
+INLINE Vec nearest(Vec x) { return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Vec rounded_down(Vec x) { return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEG_INF); }
+#elif defined(WITH_AVX2)
+INLINE Vec nearest(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Vec rounded_down(Vec x) { return _mm256_floor_ps(x); }
+#else
 INLINE Vec nearest(Vec x) { return magnitude(x) < 0x1p23f ? times_sign_of(magnitude(x) + 0x1p23f - 0x1p23f, x) : x; }
 INLINE Vec rounded_down(Vec x) { return nearest(x) > x ? nearest(x) - 1 : nearest(x); }
+#endif
 INLINE Vec rounded_up(Vec x) { return -rounded_down(-x); }
 INLINE Vec truncated(Vec x) { return times_sign_of(rounded_down(magnitude(x)), x); }
 

@@ -8,11 +8,11 @@ namespace {
 
 // A tile's sums, one row of b and one element of a must fit the vector registers, and its rows' pointers the others.
 #if GRADLOOM_VECTOR_BYTES == 64 || defined(__aarch64__)
-constexpr int kTileVectors = 4, kMostTileVectors = 4;
-constexpr int kTileRows[kMaxTileVectors] = {10, 10, 8, kWidth == 4 ? 5 : 6};
+constexpr int kTileVectors = 4;
+constexpr int kTileRows[kMaxTileVectors] = {8, 8, kWidth == 4 ? 7 : 8, kWidth == 4 ? 5 : 6};
 #else
-constexpr int kTileVectors = 2, kMostTileVectors = 3;
-constexpr int kTileRows[kMaxTileVectors] = {10, 6, 4, 0};
+constexpr int kTileVectors = 3;
+constexpr int kTileRows[kMaxTileVectors] = {8, 6, 4, 0};
 #endif
 
 INLINE void finish_vector(const Block& block, Vec sum, int64_t row_offset, int64_t column, auto access) {
@@ -87,27 +87,33 @@ void tile(const Block& block) {
     }
     const float* b = block.b;
     const int64_t b_stride = block.b_stride;
-    const auto step = [&](int64_t offset) INLINED {
+    const auto step = [&](int64_t offset, Vec(&totals)[kRows][kVectors]) INLINED {
       Vec row[kVectors];
       UNROLLED for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kWidth);
       b += b_stride;
       UNROLLED for (int r = 0; r < kRows; ++r) {
         const Vec factor = splat(a[r][offset]);
-        UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * row[v];
+        UNROLLED for (int v = 0; v < kVectors; ++v) totals[r][v] += factor * row[v];
       }
     };
     const int64_t *k = block.a_depth, *const end = k + block.depth;
-    if constexpr (kVectors > 1 && kRows <= 8) {
+    if constexpr (kRows * kVectors <= 6) {
+      // So few sums would each wait for their own last addition, so odd steps go to a second set.
+      Vec odd[kRows][kVectors] = {};
+      for (const int64_t* const pairs_end = k + (block.depth & ~1); k != pairs_end; k += 2) {
+        step(k[0], sums);
+        step(k[1], odd);
+      }
+      UNROLLED for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] +=
+          odd[i / kVectors][i % kVectors];
+    } else if constexpr (kVectors > 1) {
       for (const int64_t* const fours_end = k + (block.depth & ~3); k != fours_end; k += 4) {
         __builtin_prefetch(prefetch, 0, 2);
         prefetch += block.prefetch_step;
-        step(k[0]);
-        step(k[1]);
-        step(k[2]);
-        step(k[3]);
+        UNROLLED for (int i = 0; i < 4; ++i) step(k[i], sums);
       }
     }
-    for (; k != end; ++k) step(*k);
+    for (; k != end; ++k) step(*k, sums);
     finish_tile(block, sums, block.c_rows + first);
   }
 }
@@ -148,7 +154,7 @@ INLINE void add_scaled_rows(const float* a, const Grid& a_grid, const float* b, 
     UNROLLED for (int k = 0; k < kSteps; ++k) {
       left[k] = load(b + k * b_stride + column);
       right[k] = load(b + k * b_stride + column + kWidth);
-      __builtin_prefetch(b + (k + kSteps) * b_stride + column, 0, 2);
+      if (rows > 2) __builtin_prefetch(b + (k + kSteps) * b_stride + column, 0, 2);
     }
     for (int64_t r = 0; r < rows; ++r) {
       float* out = c + r * c_stride + column;
@@ -176,6 +182,8 @@ INLINE void add_scaled_rows(const float* a, const Grid& a_grid, const float* b, 
 void skinny_by_rows(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth) {
   for (int64_t r = 0; r < rows; ++r) __builtin_memset(floats(c) + r * c.row_stride, 0, columns * sizeof(float));
   int64_t k = 0;
+  for (; rows == 1 && k + 8 <= depth; k += 8)
+    add_scaled_rows<8>(floats(a) + k * a.column_stride, a, floats(b) + k * b.row_stride, b.row_stride, c, 1, columns);
   for (; k + 4 <= depth; k += 4)
     add_scaled_rows<4>(floats(a) + k * a.column_stride, a, floats(b) + k * b.row_stride, b.row_stride, c, rows,
                        columns);
@@ -243,13 +251,18 @@ void pack_from_rows(float* out, int64_t panel_stride, int64_t panel_width, const
   constexpr int64_t kRowsAtOnce = 8;
   for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
     const int64_t end = smaller(first + kRowsAtOnce, depth);
+    const int64_t ahead = end < depth ? b_depth[end] - b_depth[first] : 0;
     float* panel = out;
     for (int64_t start = 0; start < columns; start += panel_width, panel += panel_stride) {
       for (int64_t n = 0; n < panel_width; n += kWidth) {
         const int64_t left = columns - start - n;
         const float* source = b + start + n;
         if (left >= kWidth) {
-          for (int64_t k = first; k < end; ++k) store(panel + k * panel_width + n, load(source + b_depth[k]));
+          for (int64_t k = first; k < end; ++k) {
+            store(panel + k * panel_width + n, load(source + b_depth[k]));
+            // The rows are too short for the hardware to see a stream.
+            __builtin_prefetch(source + b_depth[k] + ahead, 0, 2);
+          }
         } else {
           for (int64_t k = first; k < end; ++k)
             store(panel + k * panel_width + n, left > 0 ? load(source + b_depth[k], left) : Vec{});
@@ -290,7 +303,7 @@ void pack_panels(float* out, int64_t panel_stride, int64_t panel_width, const fl
 
 void pack_strips(float* out, int64_t strip_stride, int64_t strip_rows, const float* a, const int64_t* a_rows,
                  const int64_t* a_depth, int64_t rows, int64_t depth) {
-  constexpr int64_t kStepsAtOnce = 8;
+  constexpr int64_t kStepsAtOnce = 16;
   for (int64_t first = 0; first < depth; first += kStepsAtOnce) {
     const int64_t end = smaller(first + kStepsAtOnce, depth);
     float* strip = out;
