@@ -1,10 +1,9 @@
 """Winograd convolution, which only `fast_math` allows."""
 
+import gradloom as gl
 import numpy as np
 import pytest
 import torch
-
-import gradloom as gl
 from gradloom import _core
 
 # batch, inputs, outputs, height, width, padding: both tile sizes, ragged edges and channels, and sliced batches.

@@ -259,7 +259,8 @@ void MapProgram::start(State& state, std::byte* scratch) const {
 
 void MapProgram::evaluate_slowly(const Call& call, const State& state, void* out, int64_t count) const {
   const DType dtype = dtypes_[call.value];
-  for (int64_t i = 0; i < count; ++i) {
+  // Backwards, so that a uniform operand's first copy is the last that the result may overwrite.
+  for (int64_t i = count - 1; i >= 0; --i) {
     std::array<Scalar, 3> args;
     for (size_t arg = 0; arg < args.size(); ++arg)
       args[arg] = held_value(state.values[call.args[arg]], dtypes_[call.args[arg]], i);
@@ -304,8 +305,12 @@ void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows
                           ? operands[call.output]
                           : state.slots + call.slot * kSlotBytes;
     const int64_t count = is_uniform ? kRepeated : rows * columns;
+    // A uniform result may overwrite its operand, so each copy is made from the operand's matching copy.
+    const auto lane = [&](int arg) {
+      return Lane{state.values[call.args[arg]].data, is_uniform ? kEveryElement : state.values[call.args[arg]].mask};
+    };
     if (call.function)
-      call.function(out, state.values[call.args[0]], state.values[call.args[1]], state.values[call.args[2]], count);
+      call.function(out, lane(0), lane(1), lane(2), count);
     else
       evaluate_slowly(call, state, out, count);
     state.values[call.value] = {out, is_uniform ? 0 : kEveryElement};
