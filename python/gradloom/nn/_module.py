@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from .._arrays import Array, exact
+from .._modes import note_call
 from .._tensor import Tensor
 
 
@@ -55,6 +56,7 @@ class Module:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not hasattr(self, "forward"):
             raise NotImplementedError(f"{type(self).__name__} has no forward method")
+        note_call(self)
         return self.forward(*arguments, **options)
 
     def __setattr__(self, name: str, value: object) -> None:
