@@ -28,6 +28,31 @@ void describe_matmul(ProductForm& form, const Step& step) {
   form.c_items = along(c, 0, row);
 }
 
+// The rows are `lines` equal groups and the depth is `steps` equal groups; `meets(line, step)` is false where two such
+// groups meet in the padding. Empty if skipping those would save too little.
+template <class Meets>
+std::vector<Band> bands_of(int64_t lines, int64_t line_rows, int64_t steps, int64_t step_depth, const Meets& meets) {
+  constexpr int64_t kMostGroups = 1024;
+  if (lines > kMostGroups / steps || getenv("GL_NB")) return {};
+  std::vector<Band> bands;
+  int64_t skipped = 0;
+  for (int64_t line = 0; line < lines; ++line) {
+    Range met{0, steps};
+    while (met.size() > 0 && !meets(line, met.first)) ++met.first;
+    while (met.size() > 0 && !meets(line, met.end - 1)) --met.end;
+    skipped += steps - met.size();
+    const Range depth{met.first * step_depth, met.end * step_depth};
+    if (bands.empty() || bands.back().depth != depth) bands.push_back({{line * line_rows, line * line_rows}, depth});
+    bands.back().rows.end += line_rows;
+  }
+  return skipped * 50 >= lines * steps ? bands : std::vector<Band>();
+}
+
+// Pixels by image, row and column; or, so that each band is contiguous, by row first.
+Offsets pixels(Loop images, Loop rows, Loop columns, bool by_row, int64_t base = 0) {
+  return {by_row ? std::vector{rows, images, columns} : std::vector{images, rows, columns}, base};
+}
+
 // The sizes of a forward convolution, whichever of its three products is wanted.
 struct Convolution {
   Convolution(const Step& step, const Shape& images, const Shape& results)
@@ -51,10 +76,16 @@ struct Convolution {
     return {batch, size[0], size[1], inputs, window.before[0], window.before[1], padded(0), padded(1)};
   }
 
-  Offsets window_corners(const PaddedImages& x) const {
-    return {{{batch, x.image_size()},
-             {result_size[0], window.stride[0] * x.row_size()},
-             {result_size[1], window.stride[1] * inputs}}};
+  // With few channels, the work that a band saves is less than the cost of its extra calls.
+  bool may_have_bands() const { return std::min(group_inputs(), group_outputs()) >= 48; }
+  bool is_inside(int64_t result_row, int64_t tap_row) const {
+    const int64_t row = window.source(0, result_row, tap_row);
+    return row >= 0 && row < size[0];
+  }
+
+  Offsets window_corners(const PaddedImages& x, bool by_row) const {
+    return pixels({batch, x.image_size()}, {result_size[0], window.stride[0] * x.row_size()},
+                  {result_size[1], window.stride[1] * inputs}, by_row);
   }
 
   Offsets within_window(const PaddedImages& x) const {
@@ -63,7 +94,10 @@ struct Convolution {
              {group_inputs(), 1}}};
   }
 
-  Offsets result_rows() const { return {{{batch * result_size[0] * result_size[1], outputs}}}; }
+  Offsets result_rows(bool by_row) const {
+    const int64_t row = result_size[1] * outputs;
+    return pixels({batch, result_size[0] * row}, {result_size[0], row}, {result_size[1], outputs}, by_row);
+  }
   Offsets filter_rows() const { return {{{window.kernel[0] * window.kernel[1] * group_inputs(), outputs}}}; }
 
   void set_groups(ProductForm& form, int64_t a_channels, int64_t c_channels) const {
@@ -85,14 +119,26 @@ struct Convolution {
 void describe_conv(ProductForm& form, const Step& step) {
   const Convolution conv(step, step.inputs[0].layout.shape, step.shape());
   const PaddedImages& x = form.padding.emplace(conv.padded_input());
-  form.parts = {{conv.window_corners(x), conv.within_window(x), conv.filter_rows(), conv.result_rows()}};
+  const auto bands = !conv.may_have_bands()
+                         ? std::vector<Band>()
+                         : bands_of(conv.result_size[0], conv.batch * conv.result_size[1], conv.window.kernel[0],
+                                    conv.window.kernel[1] * conv.group_inputs(),
+                                    [&](int64_t row, int64_t tap) { return conv.is_inside(row, tap); });
+  form.parts = {{conv.window_corners(x, !bands.empty()), conv.within_window(x), conv.filter_rows(),
+                 conv.result_rows(!bands.empty()), bands}};
   conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
 }
 
 void describe_filter_grad(ProductForm& form, const Step& step) {
   const Convolution conv(step, step.inputs[0].layout.shape, step.inputs[1].layout.shape);
   const PaddedImages& x = form.padding.emplace(conv.padded_input());
-  form.parts = {{conv.within_window(x), conv.window_corners(x), conv.result_rows(), conv.filter_rows()}};
+  const auto bands = !conv.may_have_bands()
+                         ? std::vector<Band>()
+                         : bands_of(conv.window.kernel[0], conv.window.kernel[1] * conv.group_inputs(),
+                                    conv.result_size[0], conv.batch * conv.result_size[1],
+                                    [&](int64_t tap, int64_t row) { return conv.is_inside(row, tap); });
+  form.parts = {{conv.within_window(x), conv.window_corners(x, !bands.empty()), conv.result_rows(!bands.empty()),
+                 conv.filter_rows(), bands}};
   conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
 }
 
@@ -140,18 +186,25 @@ void describe_input_grad(ProductForm& form, const Step& step) {
                 image_row = conv.size[1] * conv.inputs;
   for (const Phase& y : phases[0]) {
     for (const Phase& x : phases[1]) {
+      const auto meets = [&](int64_t position, int64_t tap) {
+        const int64_t row = y.first_result + position - tap * y.result_step;
+        return row >= 0 && row < conv.result_size[0];
+      };
+      const auto bands = conv.may_have_bands() && y.taps > 0 ? bands_of(y.positions, conv.batch * x.positions, y.taps,
+                                                                        x.taps * conv.group_outputs(), meets)
+                                                             : std::vector<Band>();
       form.parts.push_back(
-          {{{{conv.batch, g.image_size()}, {y.positions, g.row_size()}, {x.positions, conv.outputs}},
-            (y.first_result + g.top) * g.row_size() + (x.first_result + g.left) * conv.outputs},
+          {pixels({conv.batch, g.image_size()}, {y.positions, g.row_size()}, {x.positions, conv.outputs},
+                  !bands.empty(), (y.first_result + g.top) * g.row_size() + (x.first_result + g.left) * conv.outputs),
            {{{y.taps, -y.result_step * g.row_size()},
              {x.taps, -x.result_step * conv.outputs},
              {conv.group_outputs(), 1}}},
            {{{y.taps, y.tap_step * tap_row}, {x.taps, x.tap_step * tap_size}, {conv.group_outputs(), 1}},
             y.first_tap * tap_row + x.first_tap * tap_size},
-           {{{conv.batch, conv.size[0] * image_row},
-             {y.positions, conv.window.stride[0] * image_row},
-             {x.positions, conv.window.stride[1] * conv.inputs}},
-            y.phase * image_row + x.phase * conv.inputs}});
+           pixels({conv.batch, conv.size[0] * image_row}, {y.positions, conv.window.stride[0] * image_row},
+                  {x.positions, conv.window.stride[1] * conv.inputs}, !bands.empty(),
+                  y.phase * image_row + x.phase * conv.inputs),
+           bands});
     }
   }
   form.b_column_stride = conv.outputs;

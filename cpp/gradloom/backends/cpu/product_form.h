@@ -44,10 +44,29 @@ struct PaddedImages {
   void fill(const Kernels& kernels, const float* images, float* padded, int64_t first, int64_t end) const;
 };
 
+struct Range {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+  // Empty, and still within this range, if the two do not meet.
+  Range within(Range other) const {
+    const int64_t start = std::clamp(other.first, first, end);
+    return {start, std::clamp(other.end, start, end)};
+  }
+  bool operator==(const Range&) const = default;
+};
+
+// Rows that meet nothing but an image's top or bottom padding outside a range of the depth. On small images that is
+// much of a convolution's work, and it is skipped.
+struct Band {
+  Range rows, depth;
+};
+
 struct ProductForm {
   // The gradient of a strided convolution's input has one part per position within a stride; others have one in all.
   struct Part {
     Offsets a_rows, a_depth, b_depth, c_rows;
+    std::vector<Band> bands{};  // Empty, or covering all rows in order.
   };
 
   explicit ProductForm(Step step);

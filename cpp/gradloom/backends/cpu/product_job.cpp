@@ -7,11 +7,6 @@
 namespace gradloom::cpu {
 namespace {
 
-struct Range {
-  int64_t first, end;
-  int64_t size() const { return end - first; }
-};
-
 // One of `shares` even pieces of `total`, cut at multiples of `unit`.
 Range share_of(int64_t total, int64_t unit, int64_t shares, int64_t share) {
   const auto edge = [&](int64_t index) {
@@ -220,12 +215,36 @@ class ProductJob final : public Job {
         block.columns = n.size();
         return panels_.kernels.channelwise(block);
       }
-      panels_.multiply(block, n.size(), panel_stride);
+      if (part.bands.empty())
+        panels_.multiply(block, n.size(), panel_stride);
+      else
+        multiply_bands(part.bands, block, {m, k}, n.size(), panel_stride, is_first || is_last);
       if (epilogue_ && is_last) {
         epilogue_->run(task.frame.operands + 3, block.c, task.item * form_.rows() + m.first, m.size(), n.first,
                        n.size(), task.room<std::byte>(room_.epilogue));
       }
     });
+  }
+
+  // Panel by panel, so that each is fetched once for all the bands. With `must_store`, even a band with no work does.
+  void multiply_bands(const std::vector<Band>& bands, const Block& whole, Band extent, int64_t columns,
+                      int64_t panel_stride, bool must_store) const {
+    for (int64_t column = 0, panel = 0; column < columns; column += panels_.width, ++panel) {
+      for (const Band& band : bands) {
+        const Range m = extent.rows.within(band.rows), k = extent.depth.within(band.depth);
+        if (m.size() == 0 || (k.size() == 0 && !must_store)) continue;
+        Block block = whole;
+        block.a_rows += m.first - extent.rows.first;
+        block.c_rows += m.first - extent.rows.first;
+        block.a_depth += k.first - extent.depth.first;
+        block.b += panel * panel_stride + (k.first - extent.depth.first) * block.b_stride;
+        block.c += column;
+        block.finish = shifted(block.finish, column);
+        block.rows = m.size();
+        block.depth = k.size();
+        panels_.multiply(block, std::min(panels_.width, columns - column), panel_stride);
+      }
+    }
   }
 
   // Points the block at its first panel, and returns the distance to the next.

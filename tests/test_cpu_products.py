@@ -1,0 +1,42 @@
+"""Convolutions large enough for the CPU's blocking, thread splits and skipping of padded rows."""
+
+import gradloom as gl
+import numpy as np
+import pytest
+import torch
+from gradloom import _core
+
+# batch, inputs, outputs, height, width, kernel, options
+CONVOLUTIONS = [
+    (1, 128, 100, 7, 7, 3, {"padding": 1}),
+    (8, 130, 64, 2, 2, 3, {"padding": 1}),
+    (3, 48, 50, 9, 5, 5, {"padding": 2}),
+    (5, 64, 96, 8, 7, 3, {"padding": 1, "stride": 2}),
+    (2, 96, 96, 4, 6, 3, {"padding": 5, "dilation": 2, "groups": 2}),
+    (6, 48, 48, 1, 4, 3, {"padding": (3, 1), "stride": (3, 1)}),
+    (4, 1100, 49, 6, 5, 1, {"padding": 1}),
+]
+
+
+@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("convolution", CONVOLUTIONS)
+def test_a_training_step_matches_pytorch(convolution, isa, monkeypatch):
+    monkeypatch.setenv("GRADLOOM_ISA", isa)
+    batch, inputs, outputs, height, width, kernel, options = convolution
+    rng = np.random.default_rng(0)
+    shapes = [(batch, inputs, height, width), (outputs, inputs // options.get("groups", 1), kernel, kernel), outputs]
+    arrays = [rng.standard_normal(shape, "f") / 8 for shape in shapes]
+    theirs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    result = torch.nn.functional.conv2d(*theirs, **options).tanh()
+    incoming = rng.standard_normal(result.shape, "f")
+    (result * torch.from_numpy(incoming)).sum().backward()
+    for threads in (1, 2, 5):
+        ctx = gl.Context(threads=threads)
+        ours = list(map(ctx.param, arrays))
+        output = gl.tanh(gl.conv2d(*ours, **options))
+        step = ctx.graph(output).backward(gl.sum(output * incoming)).optimize(gl.optim.SGD(1, momentum=0.5))
+        np.testing.assert_allclose(output.numpy(), result.detach(), atol=1e-5)
+        np.testing.assert_allclose(step.run(), result.detach(), atol=1e-5)
+        for param, tensor in zip(ours, theirs, strict=True):
+            expected = (tensor - tensor.grad).detach().numpy()
+            np.testing.assert_allclose(param.numpy(), expected, atol=1e-5 * np.abs(expected).max())
