@@ -93,10 +93,11 @@ def test_tensors_pass_through_so_compiled_functions_compose(ctx):
 
 def test_modules_follow_their_mode_and_methods_their_instance(ctx):
     dropout = gl.nn.Dropout(0.5)
-    run = gl.compile(dropout, ctx=ctx)
-    assert set(run(np.ones(99))) == {0, 2}
-    dropout.eval()
-    assert set(run(np.ones(99))) == {1}
+    run = gl.compile(lambda x: dropout(x) + 1, ctx=ctx)
+    for training in (False, True, False, True):
+        dropout.train(training)
+        assert set(run(np.ones(99))) == ({1, 3} if training else {2})
+    assert len(run.graphs) == 2
 
     class Scale:
         def __init__(self, factor):

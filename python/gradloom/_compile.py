@@ -13,6 +13,7 @@ import numpy as np
 from ._arrays import Array, natural_dtype
 from ._context import Context, open_contexts
 from ._graph import Graph
+from ._modes import HasMode, called_modules
 from ._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._context, self._optimizer, self._max_graphs = function, ctx, optimizer, max_graphs
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._modules: dict[int, HasMode] = {}
         self._lock = threading.RLock()
 
     @property
@@ -95,6 +97,7 @@ class Compiled:
         """Forgets all graphs, so that a change in what the function reads from Python takes effect."""
         with self._lock:
             self._entries.clear()
+            self._modules.clear()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         arrays: list[Any] = []
@@ -103,18 +106,27 @@ class Compiled:
             if self._optimizer is None:
                 return self._function(*arguments, **keywords)
             return self(*_mapped(_read, arguments), **_mapped(_read, keywords))
-        # A module builds another graph in training than in evaluation.
-        entry = self._entry((signature, getattr(self._function, "training", None)), call, arrays)
+        entry = self._entry(signature, call, arrays)
         outputs = entry.graph.run(dict(zip(entry.inputs, arrays, strict=True)))
         return _filled(entry.result, [outputs] if entry.output_count == 1 else outputs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def _entry(self, key: Hashable, call: Any, arrays: list[Array]) -> _Entry:
+    def _key(self, signature: Hashable) -> Hashable:
+        return signature, tuple(number for number, module in self._modules.items() if not module.training)
+
+    def _entry(self, signature: Hashable, call: Any, arrays: list[Array]) -> _Entry:
         with self._lock:
+            key = self._key(signature)
             if key not in self._entries or self._entries[key].graph.context._handle.closed:
-                self._entries[key] = self._trace_where_it_fits(call, arrays)
+                token = called_modules.set(self._modules)
+                try:
+                    entry = self._trace_where_it_fits(call, arrays)
+                finally:
+                    called_modules.reset(token)
+                key = self._key(signature)
+                self._entries[key] = entry
             self._entries.move_to_end(key)
             if len(self._entries) > self._max_graphs:
                 self._entries.popitem(last=False)
