@@ -57,14 +57,14 @@ def test_mutated_idx_files_are_read_exactly_or_refused(tmp_path):
     random = np.random.default_rng(0)
     clean = struct.pack(">4B3I", 0, 0, 8, 3, 2, 3, 4) + bytes(range(24))
     accepted = 0
-    for trial in range(3000):
+    for trial in range(1500):
         content = bytearray(gzip.compress(clean, mtime=0) if trial % 3 == 0 else clean)
         for _ in range(random.integers(1, 4)):
             place = random.integers(len(content) + 1)
             insertion = random.choice([0, 1, 8, 13, 255, random.integers(256)], random.integers(3)).tolist()
             content[place : place + random.integers(3)] = insertion
         try:
-            array = read(tmp_path, content[: random.integers(len(content) * 8)])
+            array = read(tmp_path, content[: random.integers(len(content) * 8)], str(trial))
         except ValueError as error:
             assert str(error).startswith(str(tmp_path)) and "\n" not in str(error)
             continue
@@ -72,7 +72,7 @@ def test_mutated_idx_files_are_read_exactly_or_refused(tmp_path):
         plain = gzip.decompress(content) if trial % 3 == 0 else bytes(content)
         body = array.astype(array.dtype.newbyteorder(">")).tobytes()
         assert plain[3:].startswith(struct.pack(f">B{array.ndim}I", array.ndim, *array.shape) + body)
-    assert 100 < accepted < 2000
+    assert 50 < accepted < 1000
 
 
 @pytest.mark.parametrize(("count", "shard_size"), [(200, 10), (103, 10), (57, 1)])

@@ -22,6 +22,8 @@ SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
         "dense.bias": (10,),
     },
 }
+# On top of He's scale. AdamW's steps have a fixed size, so strong features let a small last layer learn sooner.
+GAINS = {"conv1.kernel": 2, "conv2.kernel": 2, "dense.weight": 0.05}
 ARCHITECTURE_KEY = "general.architecture"
 SUFFIXES = (".gguf", ".safetensors", ".onnx")
 
@@ -29,7 +31,7 @@ Model = Callable[[gl.Tensor], gl.Tensor]
 
 
 class Network:
-    """Maps images of shape (N, 1, 28, 28) to logits. It starts from He's uniform weights and zero biases."""
+    """Maps images of shape (N, 1, 28, 28) to logits. It starts from uniform weights and zero biases."""
 
     def __init__(self, ctx: gl.Context, architecture: str) -> None:
         self.ctx, self.architecture = ctx, architecture
@@ -38,8 +40,12 @@ class Network:
         }
         for name, tensor in self.tensors.items():
             if not name.endswith(".bias"):
-                bound = math.sqrt(6 / math.prod(tensor.shape[1:]))
+                bound = GAINS.get(name, 1) * math.sqrt(6 / math.prod(tensor.shape[1:]))
                 gl.init.uniform(tensor, -bound, bound)
+            if name.endswith(".kernel"):
+                # A filter's inputs are never negative, so one with a negative sum could be silent from the start.
+                kernel = tensor.numpy()
+                tensor.set(kernel - kernel.mean(axis=(1, 2, 3), keepdims=True))
 
     def __call__(self, images: gl.Tensor) -> gl.Tensor:
         if self.architecture == "mnist-fc":
