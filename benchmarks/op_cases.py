@@ -17,6 +17,12 @@ class Indices(NamedTuple):
     bound: int
 
 
+class Normal(NamedTuple):
+    """Floats of both signs, as an activation meets them."""
+
+    shape: tuple[int, ...]
+
+
 class Case(NamedTuple):
     """A plain shape among the operands stands for floats from 0.1 to 0.9."""
 
@@ -45,29 +51,14 @@ def _alike(name: str, function: Callable[..., Any], *operands: Any) -> Case:
     return Case(name, operands, function, function)
 
 
-_UNARY = (
-    *(
-        "negative",
-        "abs",
-        "sign",
-        "floor",
-        "round",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "sin",
-        "cos",
-        "tan",
-    ),
-    *("asin", "atan", "tanh", "erf", "sigmoid", "relu", "leaky_relu", "elu", "gelu", "silu", "softplus", "tril"),
-)
+_ON_POSITIVES = ("log", "log1p", "sqrt", "rsqrt", "asin")
+_ARITHMETIC = ("negative", "abs", "sign", "floor", "round", "exp", "expm1", "sin", "cos", "tan", "atan", "erf", "tril")
+_ACTIVATIONS = ("tanh", "sigmoid", "relu", "leaky_relu", "elu", "gelu", "silu", "softplus")
 _BINARY = ("add", "multiply", "divide", "pow", "remainder", "atan2", "maximum", "less", "mse_loss", "l1_loss")
 
 CASES = [
-    *(_namesakes(name, MATRIX) for name in _UNARY),
+    *(_namesakes(name, MATRIX) for name in (*_ON_POSITIVES, *_ARITHMETIC)),
+    *(_namesakes(name, Normal(MATRIX)) for name in _ACTIVATIONS),
     *(_namesakes(name, MATRIX, MATRIX) for name in _BINARY),
     _namesakes("gelu", MATRIX, approximate="tanh"),
     _namesakes("clip", MATRIX, min=0.3, max=0.6),

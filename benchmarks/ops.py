@@ -6,25 +6,30 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import gradloom as gl
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from . import measure
-from .op_cases import CASES, Case, Indices
+from .op_cases import CASES, Case, Indices, Normal
 
 LIMIT = 1.5  # The most that an op may take, as a multiple of PyTorch's time.
 
 
+def draw(rng: np.random.Generator, operand: Indices | Normal | tuple[int, ...]) -> NDArray[Any]:
+    if isinstance(operand, Indices):
+        return rng.integers(operand.bound, size=operand.shape)
+    if isinstance(operand, Normal):
+        return rng.standard_normal(operand.shape, np.float32)
+    return rng.uniform(0.1, 0.9, operand).astype(np.float32)
+
+
 def sides(ctx: gl.Context, case: Case) -> dict[str, Callable[[], object]]:
     rng = np.random.default_rng(0)
-    arrays = [
-        rng.integers(operand.bound, size=operand.shape)
-        if isinstance(operand, Indices)
-        else rng.uniform(0.1, 0.9, operand).astype(np.float32)
-        for operand in case.operands
-    ]
+    arrays = [draw(rng, operand) for operand in case.operands]
     # Inputs, because a graph does not repeat work on parameters or constants that have not changed.
     feeds = {ctx.input(array.shape, array.dtype): array for array in arrays}
     graph = ctx.graph(case.ours(*feeds))
