@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kLongRow = 192;
 // One accumulator takes at most this many tiles, which bounds the rounding error of a long sum.
 constexpr int64_t kMostTilesPerSum = 1024;
-constexpr int64_t kTransposedTileSide = 32;
+constexpr int64_t kTransposedTileSide = 32, kPlainTileElements = 8192;
 // A smaller map is probably in cache.
 constexpr int64_t kPrefetchedElements = 64 << 10;
 
@@ -35,6 +35,14 @@ int64_t transposed_axis(const Step& map) {
   return -1;
 }
 
+// Whether the map does nothing but fold rows that lie one after another in memory. Its tiles are then never copied.
+bool folds_plain_rows(const Step& map) {
+  if (map.code.size() != 1 || map.inputs.size() != 1 || map.outputs.size() != 1 || !map.reduces()) return false;
+  const auto strides = map.inputs[0].layout.strides.rbegin();
+  return map.inputs[0].dtype == DType::Float32 && map.inputs[0].buffer != map.outputs[0].buffer && strides[0] == 1 &&
+         strides[1] == map.shape().back() && map.outputs[0].layout.strides.back() == 0;
+}
+
 Tiling tiling_of(Step map) {
   normalize_map(map);
   if (map.shape().size() == 1) reshape_map(map, {1, map.shape()[0]});
@@ -46,6 +54,10 @@ Tiling tiling_of(Step map) {
     permute_map(map, axes);
   }
   const int64_t height = map.shape()[rank - 2];
+  if (length >= kLongRow && folds_plain_rows(map)) {
+    const int64_t columns = std::min(length, kPlainTileElements);
+    return {std::move(map), std::min(height, kPlainTileElements / columns), columns};
+  }
   if (transposed < 0 && length >= kLongRow)
     return {std::move(map), 1,
             std::min(length, round_up(ceil_div(length, ceil_div(length, kTileElements)), kMaxWidth))};
@@ -221,9 +233,9 @@ class MapJob final : public Job {
               cursor.operands[streams_[i]] +
               (tile_rows_ == 1 && folds_rows_ && !folds_columns_ ? length_ * sizeof(float) : state.upcoming_bytes);
         program_.run_tile(state, cursor.operands.data(), rows, columns);
-        // A tile that folds to one number does so at once, which spares the accumulator's traffic.
-        const int64_t folded =
-            folds_columns_ && (folds_rows_ || tile_rows_ == 1) ? std::exchange(rows, 1) * std::exchange(columns, 1) : 0;
+        // Long rows fold at once, which spares the accumulator's traffic.
+        const bool folds_now = folds_columns_ && (folds_rows_ || tile_rows_ == 1 || length_ >= kLongRow);
+        const int64_t folded = folds_now ? std::exchange(columns, 1) * (folds_rows_ ? std::exchange(rows, 1) : 1) : 0;
         // Tiles differ in their rows or, if they have one row, in their columns: a smaller is a prefix of a larger.
         const int64_t filled = std::min(most_rows * most_columns, rows * columns);
         most_rows = std::max(most_rows, rows);
@@ -232,8 +244,8 @@ class MapJob final : public Job {
           const Reduction& reduction = reductions_[i];
           const auto* values = static_cast<const std::byte*>(program_.result(state, reduction.output).data);
           std::byte* const total = accumulator(scratch, i);
-          alignas(8) std::byte number[8];
-          if (folded) reduction.fold(number, std::exchange(values, number), 1, folded);
+          alignas(8) std::byte numbers[kPlainTileElements / kLongRow * 8];
+          if (folds_now) reduction.fold(numbers, std::exchange(values, numbers), rows, folded);
           if (tiles > 1) {
             combine(reduction, total, total, values, filled);
             if (const int64_t rest = rows * columns - filled)
@@ -253,7 +265,7 @@ class MapJob final : public Job {
     const Reduction& reduction = reductions_[index];
     std::byte* const total = accumulator(scratch, index);
     const int64_t row_bytes = columns * reduction.item_bytes;
-    if (folds_columns_ && rows * columns > 1) {
+    if (folds_columns_ && (folds_rows_ ? rows : 1) * columns > 1) {
       reduction.fold(total, values, folds_rows_ ? 1 : rows, folds_rows_ ? rows * columns : columns);
       values = total;
       columns = 1;

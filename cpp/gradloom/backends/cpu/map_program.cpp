@@ -172,7 +172,11 @@ int MapProgram::compile_choice(const Step& map, const Instruction& where, const 
     return call("b < a ? b : a", {values[high], values[low]});
   }
   const bool is_zero = map.code[low].kind == Instruction::Kind::Constant && map.code[low].constant.real == 0;
-  return is_zero ? call("0 < a ? b : c", {values[high], values[chosen], values[other]}) : -1;
+  if (!is_zero) return -1;
+  const Instruction& scaled = map.code[other];
+  if (chosen == high && is_named(scaled, "multiply") && scaled.args[0] == high)
+    return call("0 < a ? a : a * b", {values[high], values[scaled.args[1]]});
+  return call("0 < a ? b : c", {values[high], values[chosen], values[other]});
 }
 
 // Storing rounds by itself, so an output needs no conversion that only prepares it for that.
