@@ -182,12 +182,16 @@ void float_fold(void* out, const void* in, int64_t rows, int64_t columns) {
   const float neutral = kCombine(0);
   for (int64_t r = 0; r < rows; ++r) {
     const float* row = static_cast<const float*>(in) + r * columns;
-    Vec totals[4] = {splat(neutral), splat(neutral), splat(neutral), splat(neutral)};
+    Vec total = splat(neutral);
     int64_t start = 0;
-    for (; start + 4 * kWidth <= columns; start += 4 * kWidth) {
-      UNROLLED for (int i = 0; i < 4; ++i) totals[i] = kCombine(totals[i], load(row + start + i * kWidth));
+    // In pieces, which keeps the rounding error of a long sum near that of a pairwise one.
+    while (start + 4 * kWidth <= columns) {
+      Vec parts[4] = {splat(neutral), splat(neutral), splat(neutral), splat(neutral)};
+      for (const int64_t end = smaller(start + 64 * kWidth, columns); start + 4 * kWidth <= end; start += 4 * kWidth) {
+        UNROLLED for (int i = 0; i < 4; ++i) parts[i] = kCombine(parts[i], load(row + start + i * kWidth));
+      }
+      total = kCombine(total, kCombine(kCombine(parts[0], parts[1]), kCombine(parts[2], parts[3])));
     }
-    Vec total = start ? kCombine(kCombine(totals[0], totals[1]), kCombine(totals[2], totals[3])) : totals[0];
     for_each_vector(columns - start, [&](int64_t i, auto access) INLINED {
       total = kCombine(total, access.or_else(access.load(row + start + i), neutral));
     });
