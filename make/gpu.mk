@@ -6,7 +6,7 @@ GPU_PYTHON := PYTHONPATH=$(GPU_SITE)$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
 
 test-gpu: build/gpu/installed
 	GRADLOOM_TEST_GPU=1 OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest tests/cuda -q --numprocesses $(JOBS) --maxprocesses 12 \
-	  --durations 5 $(ARGS)
+	  -p no:benchmark --durations 5 $(ARGS)
 
 bench-gpu: build/gpu/installed
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

@@ -66,6 +66,10 @@ def test_convolution_with_packed_channels(gpu, fast_math):
     check(with_gradients(convolve), normal(3, 16, 9, 11), normal(24, 8, 3, 2), fast_math=fast_math)
 
 
+def test_depthwise_convolution_with_a_split_filter_gradient(gpu):
+    check(with_gradients(lambda x, w: gl.conv2d(x, w, padding=1, groups=5)), normal(3, 5, 7, 9), normal(10, 1, 3, 3))
+
+
 def test_cublas_gets_each_orientation_gap_and_batch(gpu, is_real, monkeypatch):
     monkeypatch.setattr(products, "CUBLAS_LEAST_PRODUCTS", 1)
     monkeypatch.setattr(products, "CUBLAS_LEAST_SIDE", 1)

@@ -1,6 +1,7 @@
 """Whole training steps: against `reference`, captured against uncaptured, and through `fit`."""
 
 from dataclasses import replace
+from unittest import mock
 
 import gradloom as gl
 import numpy as np
@@ -93,6 +94,19 @@ def test_fit_matches_the_reference(gpu):
         )
         weights.append(model.weight.numpy())
     assert_close(*weights)
+
+
+def test_fit_does_not_wait_for_each_step(emulated_gpu):
+    from gradloom._cuda.driver import Driver
+
+    ctx = gl.Context("cuda")
+    model, dataset = gl.nn.Linear(ctx, 2, 3), gl.Dataset(np.ones((400, 2), "f"), np.arange(400) % 3)
+    with (
+        mock.patch.object(Driver, "download", autospec=True, side_effect=Driver.download) as waits,
+        mock.patch.object(Driver, "replay") as replays,
+    ):
+        gl.fit(ctx, model, dataset, gl.optim.SGD(0.1), batch_size=2, progress=False)
+    assert replays.call_count >= 199 and waits.call_count <= 20
 
 
 def test_a_model_moves_between_backends(gpu):

@@ -16,6 +16,8 @@ from .windows import window_constants, window_reach
 # A smaller or thinner product takes less time than the separate kernel that cuBLAS would need for its epilogue.
 CUBLAS_LEAST_PRODUCTS = 1 << 27
 CUBLAS_LEAST_SIDE = 32
+# A direct product is split along k until a thread has this many terms, or there are this many threads.
+DIRECT_DEPTH, DIRECT_THREADS = 64, 1 << 19
 
 
 class Implicit(NamedTuple):
@@ -166,26 +168,26 @@ def implicit_jobs(step: Step, lowering: Lowering, tiles: Tiling | None = None) -
     problem, columns = product.problem, product.columns
     rows = step.outputs[0].count // columns
     epilogue = _with_split_axis(step.epilogue or _storing(step.outputs[0].viewed((rows, columns))))
-    if problem.batches > 1 and problem.n < 4 and problem.k <= 256:
-        job = Job("direct_product", "products", blocks_for(rows * columns))
-        _add_operands(job, step, product)
-        _add_epilogue(job, epilogue, 1, lowering)
-        return [job]
-
-    tiles = tiles or tiling.choose(problem, lowering.hardware, lowering.tf32)
-    function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
-    job = Job(function, "products", tiles.blocks(problem), tiles.shared_bytes(problem), True, tiles._asdict())
+    is_narrow = problem.batches > 1 and problem.n < 4 and (step.kernel != "matmul" or problem.k <= DIRECT_DEPTH)
+    if is_narrow and not tiles:
+        splits, width = min(ceil_div(problem.k, DIRECT_DEPTH), ceil_div(DIRECT_THREADS, rows * columns)), 1
+        job = Job("direct_product", "products", blocks_for(splits * rows * columns))
+        job.constants = {"splits": splits, "depth": ceil_div(problem.k, splits)}
+    else:
+        tiles = tiles or tiling.choose(problem, lowering.hardware, lowering.tf32)
+        function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
+        job = Job(function, "products", tiles.blocks(problem), tiles.shared_bytes(problem), True, tiles._asdict())
+        splits, width = tiles.splits, 4 if problem.n % 4 == 0 and tiles.tile_m * tiles.tile_n >= 4 * THREADS else 1
     _add_operands(job, step, product)
-    width = 4 if problem.n % 4 == 0 and tiles.tile_m * tiles.tile_n >= 4 * THREADS else 1
-    if tiles.splits == 1:
+    if splits == 1:
         _add_epilogue(job, epilogue, width, lowering)
         return [job]
 
-    parts = lowering.scratch("float32", (tiles.splits, rows, columns))
+    parts = lowering.scratch("float32", (splits, rows, columns))
     _add_epilogue(job, _storing(parts), width, lowering)
     width = 4 if columns % 4 == 0 else 1
-    split_threads = min(THREADS // 2, power_of_two_from(ceil_div(tiles.splits, 8)))
-    constants = {"rows": rows, "columns": columns, "splits": tiles.splits, "split_threads": split_threads}
+    split_threads = min(THREADS // 2, power_of_two_from(ceil_div(splits, 8)))
+    constants = {"rows": rows, "columns": columns, "splits": splits, "split_threads": split_threads}
     blocks = blocks_for(rows * columns // width * split_threads)
     summing = Job("sum_splits", "products", blocks, FOLD_BYTES, constants=constants)
     summing.read("parts", parts)

@@ -104,7 +104,7 @@ def candidates(problem: Problem, hardware: Hardware, tf32: bool) -> Iterator[Til
                 yield tiling
 
 
-# Nanoseconds for one of each thing that `amounts` counts.
+# Rough nanoseconds for one of each thing that `amounts` counts. benchmarks/gpu_tiles.py shows how well they choose.
 COSTS: dict[object, float] = {
     (4, 4): 9.0e-3,
     (8, 4): 7.0e-3,

@@ -46,25 +46,24 @@ def _is_new_form(body):
 class Allocation:
     """It starts as NaN, and has guards of NaN on both sides."""
 
-    def __init__(self, gpu, size):
-        self._gpu, self.size = gpu, size
-        self._bytes = np.full(size + 3 * GUARD, 0xFF, np.uint8)
-        self._start = GUARD + -self._bytes.ctypes.data % GUARD
-        self.ptr = self._bytes.ctypes.data + self._start
+    def __init__(self, size):
+        array = np.full(size + 3 * GUARD, 0xFF, np.uint8)
+        start = GUARD + -array.ctypes.data % GUARD
+        self.ptr, self.guards = array.ctypes.data + start, (array[:start], array[start + size :])
         kernels.threads().add_allocation(self.ptr, size)
-
-    def __del__(self):
-        self._gpu.dropped.append((self._bytes, self._start, self.size))
 
 
 class EmulatedGpu:
+    """Only the newest one may be used. It never frees memory, since queued work may still use that."""
+
     def __init__(self):
         self.kernels = []
         self.cublas = Cublas()
         self.launches = 0
-        self.dropped = []  # Memory that queued work may still use.
-        self._pinned = []
+        self._allocations, self._pinned = [], []
         self._is_rehearsing = False
+        streams.BY_HANDLE.clear()
+        kernels.threads().forget_allocations()
 
     def install(self, monkeypatch):
         cuda = Module(
@@ -118,14 +117,10 @@ class EmulatedGpu:
             self._is_rehearsing = False
 
     def check_guards(self):
-        """Of the memory that has been dropped."""
-        dropped, self.dropped = self.dropped, []
         for stream in streams.BY_HANDLE.values():
             stream.synchronize()
-        for array, start, size in dropped:
-            kernels.threads().remove_allocation(array.ctypes.data + start, size)
-            if (array[:start] != 0xFF).any() or (array[start + size :] != 0xFF).any():
-                raise KernelError(f"something wrote outside an allocation of {size} bytes")
+        if any((guard != 0xFF).any() for allocation in self._allocations for guard in allocation.guards):
+            raise KernelError("something wrote outside an allocation")
 
     def compile_with_nvrtc(self, capability, *options):
         """Every kernel so far."""
@@ -143,7 +138,8 @@ class EmulatedGpu:
         assert not any(stream.graph for stream in streams.BY_HANDLE.values()), "an allocation during capture"
         if size > MEMORY:
             raise cupy.cuda.memory.OutOfMemoryError(size, MEMORY)
-        return Allocation(self, size)
+        self._allocations.append(Allocation(size))
+        return self._allocations[-1]
 
     def _host_alloc(self, size, flags):
         self._pinned.append(np.empty(size, np.uint8))

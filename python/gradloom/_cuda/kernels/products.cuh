@@ -251,19 +251,21 @@ DEVICE void sum_splits(const J& job, typename J::Index block) {
   if (leads) job.apply({0, row, column}, loaded, total);
 }
 
-// One thread per result, for groups too narrow to fill a tile, as in a depthwise convolution.
+// One thread per result and split, for groups too narrow to fill a tile, as in a depthwise convolution.
 template <class J>
 DEVICE void direct_product(const J& job, typename J::Index block) {
   using Index = typename J::Index;
-  Index row = block * kThreads + thread_id();
-  const Index column = peel<J::n>(row), batch = peel<J::batches>(row);
-  if (row >= J::m) return;
-  const typename J::Place place{0, batch * J::batch_rows + row, batch * J::batch_columns + column};
+  Index split = block * kThreads + thread_id();
+  const Index column = peel<J::n>(split), batch = peel<J::batches>(split), row = peel<J::m>(split);
+  if (split >= J::splits) return;
+  const typename J::Place place{split, batch * J::batch_rows + row, batch * J::batch_columns + column};
   Pack<float, 1> total = {};
 #pragma unroll 9
-  for (Index k = 0; k < J::k; ++k) {
+  for (Index done = 0; done < J::depth; ++done) {
+    const Index k = (J::splits > 1 ? split * J::depth : 0) + done;
     const Element a = job.a(job, batch, row, k), b = job.b(job, batch, column, k);
-    if (a.inside && b.inside) total.at[0] += *a.address * *b.address;
+    const bool counts = k < J::k && a.inside && b.inside;
+    total.at[0] += (counts ? *a.address : 0) * (counts ? *b.address : 0);
   }
   job.apply(place, job.fetch(place), total);
 }
