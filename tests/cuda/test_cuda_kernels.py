@@ -66,6 +66,14 @@ def test_convolution_with_packed_channels(gpu, fast_math):
     check(with_gradients(convolve), normal(3, 16, 9, 11), normal(24, 8, 3, 2), fast_math=fast_math)
 
 
+def test_input_gradients_by_phase(gpu):
+    def build(x, w):
+        options = [{"stride": 2, "padding": 1}, {"stride": (3, 2), "padding": (2, 0)}, {"stride": (1, 4)}]
+        return [with_gradients(lambda x, it=it: gl.conv2d(x, w, groups=2, **it))(x)[1] for it in options]
+
+    check(build, normal(2, 8, 6, 8), normal(8, 4, 5, 3))
+
+
 def test_depthwise_convolution_with_a_split_filter_gradient(gpu):
     check(with_gradients(lambda x, w: gl.conv2d(x, w, padding=1, groups=5)), normal(3, 5, 7, 9), normal(10, 1, 3, 3))
 

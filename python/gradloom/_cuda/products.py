@@ -21,11 +21,14 @@ DIRECT_DEPTH, DIRECT_THREADS = 64, 1 << 19
 
 
 class Implicit(NamedTuple):
-    """A product, with C expressions for the elements of its operands at (batch, i, k), where i is a row or column."""
+    """A product. The strings are C expressions over `batch`, `k`, and a row or column `i` of that batch: for the
+    operands' elements, and for the row and column in the whole output."""
 
     problem: Problem
     a: str
     b: str
+    row: str
+    column: str
     columns: int  # Of the whole output; the groups of a convolution lie side by side.
     constants: dict[str, int]
     reach: int = 0
@@ -93,7 +96,7 @@ def _matmul(step: Step) -> Implicit:
     (a_element, a_along_k, a_width), (b_element, b_along_k, b_width) = _matrix("lhs", a, -1), _matrix("rhs", b, -2)
     (m, k), n = a.shape[-2:], b.shape[-1]
     problem = Problem(math.prod(a.shape[:-2]), m, n, k, a_along_k, a_width, b_along_k, b_width)
-    return Implicit(problem, a_element, b_element, n, {"batch_rows": m, "batch_columns": 0})
+    return Implicit(problem, a_element, b_element, "batch * m + i", "i", n, {})
 
 
 def _convolution(step: Step) -> Implicit:
@@ -106,21 +109,30 @@ def _convolution(step: Step) -> Implicit:
     def width(operand: Operand, run: int) -> int:
         return 4 if run % 4 == 0 and operand.is_aligned(4) else 1
 
-    by_filter = "{rhs + (k * filters + batch * group_filters + i), true}"
-    if step.kernel == "conv":
-        problem = Problem(groups, pixels, filters, taps * channels, True, width(a, channels), False, width(b, filters))
-        elements = "patch_element<J>(lhs, batch, i, k)", by_filter
-    elif step.kernel == "conv_filter_grad":
-        problem = Problem(groups, taps * channels, filters, pixels, False, width(a, channels), False, width(b, filters))
-        elements = "patch_element<J>(lhs, batch, k, i)", by_filter
-    else:
-        sizes = groups, images.count // images.shape[1], channels, taps * filters
-        problem = Problem(*sizes, True, width(a, filters), True, width(b, filters))
-        elements = "reader_element<J>(lhs, batch, i, k)", "transposed_weight<J>(rhs, batch, i, k)"
     constants = window_constants(step, images, results)
     constants |= {"filters": groups * filters, "group_filters": filters, "group_channels": channels}
-    constants |= {"batch_rows": 0, "batch_columns": problem.n}
-    return Implicit(problem, *elements, groups * problem.n, constants, window_reach(constants))
+    by_filter = "{rhs + (k * filters + batch * group_filters + i), true}", "i", "batch * n + i"
+    if step.kernel == "conv":
+        problem = Problem(groups, pixels, filters, taps * channels, True, width(a, channels), False, width(b, filters))
+        code = "patch_element<J>(lhs, batch, i, k)", *by_filter
+    elif step.kernel == "conv_filter_grad":
+        problem = Problem(groups, taps * channels, filters, pixels, False, width(a, channels), False, width(b, filters))
+        code = "patch_element<J>(lhs, batch, k, i)", *by_filter
+    else:
+        constants |= _phases(constants, "h") | _phases(constants, "w")
+        phases, taps = constants["phases_h"] * constants["phases_w"], constants["taps_h"] * constants["taps_w"]
+        sizes = groups * phases, images.count // images.shape[1] // phases, channels, taps * filters
+        problem = Problem(*sizes, True, width(a, filters), True, width(b, filters))
+        at = "Phase<J>(batch)"
+        code = f"{at}.reader(lhs, i, k)", f"{at}.weight(rhs, i, k)", f"{at}.pixel(i)", f"{at}.group * n + i"
+    return Implicit(problem, *code, groups * problem.n, constants, window_reach(constants))
+
+
+def _phases(window: dict[str, int], axis: str) -> dict[str, int]:
+    """See Phase in products.cuh. With one phase, the taps that do not read a pixel count as zeros."""
+    size, kernel, stride, dilation = (window[f"{name}_{axis}"] for name in ("in", "kernel", "stride", "dilation"))
+    phases = stride if dilation == 1 and kernel > 1 and size % stride == 0 else 1
+    return {f"phases_{axis}": phases, f"taps_{axis}": ceil_div(kernel, phases)}
 
 
 def _add_operands(job: Job, step: Step, product: Implicit) -> None:
@@ -131,6 +143,9 @@ def _add_operands(job: Job, step: Step, product: Implicit) -> None:
     for name, element in ("a", product.a), ("b", product.b):
         head = f"template <class J> DEVICE Element {name}(const J&, Index batch, Index i, Index k) const"
         job.members.append(f"{head} {{ return {element}; }}")
+    for name, place in ("row", product.row), ("column", product.column):
+        head = f"template <class J> DEVICE Index {name}(const J&, Index batch, Index i) const"
+        job.members.append(f"{head} {{ return {place}; }}")
 
 
 def _add_epilogue(job: Job, epilogue: Step, width: int, lowering: Lowering) -> None:

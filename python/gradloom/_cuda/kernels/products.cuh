@@ -1,5 +1,5 @@
 // Convolutions and small matrix products, as one implicit GEMM: `batches` products of (m, k) by (k, n), whose elements
-// the job's a() and b() find. Each result goes through the job's epilogue, a map over (split, row, column).
+// the job's a() and b() find. Each result goes through the job's epilogue, a map over (split, row(), column()).
 
 struct Element {
   const float* address;
@@ -16,23 +16,52 @@ DEVICE Element patch_element(const float* images, Index group, Index pixel, Inde
           h >= 0 && h < J::in_h && w >= 0 && w < J::in_w};
 }
 
-// The output element that reads image pixel `pixel` through `tap`, which counts (kernel row, kernel column, filter).
-template <class J, class Index>
-DEVICE Element reader_element(const float* outputs, Index group, Index pixel, Index tap) {
-  const Index filter = group * J::group_filters + peel<J::group_filters>(tap);
-  Index w = peel<J::in_w>(pixel) + J::before_w - peel<J::kernel_w>(tap) * J::dilation_w;
-  Index h = peel<J::in_h>(pixel) + J::before_h - tap * J::dilation_h;
-  const bool is_after_start = h >= 0 && w >= 0;
-  const Index off_h = peel<J::stride_h>(h), off_w = peel<J::stride_w>(w);
-  return {outputs + (((pixel * J::out_h + h) * J::out_w + w) * J::filters + filter),
-          is_after_start && off_h == 0 && off_w == 0 && h < J::out_h && w < J::out_w};
-}
+// The gradient of a convolution's input. With a stride, a pixel is read through only some taps, which depend on its
+// phase: its position modulo the stride. Each phase of each group is then a product of its own, over taps_h by taps_w.
+template <class J>
+struct Phase {
+  using Index = typename J::Index;
+  Index group, h, w;
 
-template <class J, class Index>
-DEVICE Element transposed_weight(const float* weights, Index group, Index channel, Index tap) {
-  const Index filter = group * J::group_filters + peel<J::group_filters>(tap);
-  return {weights + ((tap * J::group_channels + channel) * J::filters + filter), true};
-}
+  DEVICE Phase(Index batch) {
+    w = peel<J::phases_w>(batch);
+    h = peel<J::phases_h>(batch);
+    group = batch;
+  }
+
+  // Among all pixels.
+  DEVICE Index pixel(Index i) const {
+    const Index column = peel<J::in_w / J::phases_w>(i) * J::phases_w + w;
+    return (i * J::phases_h + h) * J::in_w + column;
+  }
+
+  struct Tap {
+    Index row, column, filter;
+    DEVICE bool exists() const { return row < J::kernel_h && column < J::kernel_w; }
+  };
+  DEVICE Tap tap(Index k) const {
+    const Index filter = group * J::group_filters + peel<J::group_filters>(k);
+    const Index column = peel<J::taps_w>(k) * J::phases_w + (w + J::before_w) % J::phases_w;
+    return {k * J::phases_h + (h + J::before_h) % J::phases_h, column, filter};
+  }
+
+  // The output element that reads pixel i through tap k.
+  DEVICE Element reader(const float* outputs, Index i, Index k) const {
+    const Tap at = tap(k);
+    Index x = peel<J::in_w / J::phases_w>(i) * J::phases_w + w + J::before_w - at.column * J::dilation_w;
+    Index y = peel<J::in_h / J::phases_h>(i) * J::phases_h + h + J::before_h - at.row * J::dilation_h;
+    const bool is_after_start = y >= 0 && x >= 0;
+    const Index off_y = peel<J::stride_h>(y), off_x = peel<J::stride_w>(x);
+    return {outputs + (((i * J::out_h + y) * J::out_w + x) * J::filters + at.filter),
+            at.exists() && is_after_start && off_y == 0 && off_x == 0 && y < J::out_h && x < J::out_w};
+  }
+
+  DEVICE Element weight(const float* weights, Index channel, Index k) const {
+    const Tap at = tap(k);
+    return {weights + (((at.row * J::kernel_w + at.column) * J::group_channels + channel) * J::filters + at.filter),
+            at.exists()};
+  }
+};
 
 // kSize rows of a, or columns of b, by kDepth values of k, in shared memory. It runs along the same axis as its source,
 // so that copies can be kWidth wide. The padding spreads the threads' reads over the banks.
@@ -185,7 +214,7 @@ DEVICE void tiled_product(const J& job, typename J::Index block) {
   const auto row = [&](int pack) { return pack * kDown + thread_id() / kAcross; };
   const auto exists = [&](int pack) { return row(pack) < J::tile_m && has_row(row(pack)) && has_column(column); };
   const auto place = [&](int pack) {
-    return typename J::Place{split, batch * J::batch_rows + top + row(pack), batch * J::batch_columns + left + column};
+    return typename J::Place{split, job.row(job, batch, top + row(pack)), job.column(job, batch, left + column)};
   };
   typename J::Loaded loaded[kBatch];
   if (kPacks == 1 && exists(0)) loaded[0] = job.fetch(place(0));
@@ -258,7 +287,7 @@ DEVICE void direct_product(const J& job, typename J::Index block) {
   Index split = block * kThreads + thread_id();
   const Index column = peel<J::n>(split), batch = peel<J::batches>(split), row = peel<J::m>(split);
   if (split >= J::splits) return;
-  const typename J::Place place{split, batch * J::batch_rows + row, batch * J::batch_columns + column};
+  const typename J::Place place{split, job.row(job, batch, row), job.column(job, batch, column)};
   Pack<float, 1> total = {};
 #pragma unroll 9
   for (Index done = 0; done < J::depth; ++done) {
