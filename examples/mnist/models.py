@@ -89,9 +89,10 @@ class ImportedNetwork:
             raise ValueError(f"{path}: not an MNIST model: it has {len(inputs)} inputs and {len(outputs)} outputs")
         batch, *image = inputs[0].shape or (None,)
         self._image_shape = [size if isinstance(size, int) else SIDE for size in image]
-        self._dtype = inputs[0].dtype
-        if math.prod(self._image_shape) != SIDE * SIDE or np.dtype(self._dtype).kind in "biu":
-            raise ValueError(f"{path}: not an MNIST model: its input is {self._dtype} of shape {inputs[0].shape}")
+        dtype = inputs[0].dtype
+        if math.prod(self._image_shape) != SIDE * SIDE or dtype is None or dtype.kind in "biu":
+            raise ValueError(f"{path}: not an MNIST model: its input is {dtype} of shape {inputs[0].shape}")
+        self._dtype = dtype
         self.batch_size = batch if isinstance(batch, int) else None
         try:
             shape = self(ctx.input((1, 1, SIDE, SIDE))).shape
