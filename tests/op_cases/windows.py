@@ -99,6 +99,8 @@ def _pools():
         yield row(op, [normal(3, 18)], named(F, op), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True})
     for shape, size in [((2, 3, 8, 4), 3), ((2, 67, 7, 7), 1), ((2, 8, 8, 6), (4, 2)), ((3, 2, 3), (5, 4))]:
         yield row("adaptive_avg_pool2d", [normal(*shape)], named(F, "adaptive_avg_pool2d"), {"output_size": size})
+    for size in [(4, 6), (6, 4), (7, 9), (10, 2), (3, 21)]:
+        yield row("adaptive_avg_pool2d", [normal(1, 2, 10, 14)], named(F, "adaptive_avg_pool2d"), {"output_size": size})
     for size in (1, 4):
         yield row("adaptive_avg_pool1d", [normal(2, 3, 19)], named(F, "adaptive_avg_pool1d"), {"output_size": size})
 

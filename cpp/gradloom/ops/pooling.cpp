@@ -1,5 +1,7 @@
 #include "gradloom/ops/pooling.h"
 
+#include <numeric>
+
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/indexing.h"
 #include "gradloom/ops/reductions.h"
@@ -63,9 +65,14 @@ Tensor adaptive_mean(const Tensor& x, int64_t axis, int64_t count) {
   const Tensor window = expand_dims(iota(x.context(), count), {1});
   const Tensor start = binary("floor_divide", window * size, windows);
   const Tensor end = binary("floor_divide", (window + 1) * size + (windows - 1), windows);
-  const Tensor position = start + iota(x.context(), ceil_div(x.size(axis), count) + 1);
-  const Tensor picked = take(moveaxis(x, axis, -1), binary("minimum", position, end - 1), -1);
-  return moveaxis(sum(where(less(position, end), picked, 0), Ints{-1}) / reshape(end - start, {count}), -1, axis);
+  // Windows start up to (count - gcd) / count past a whole position.
+  const int64_t longest = ceil_div(x.size(axis) + count - std::gcd(x.size(axis), count), count);
+  const Tensor position = start + iota(x.context(), longest);
+  const Tensor picked = take(x, binary("minimum", position, end - 1), axis);
+  Shape spread{count, longest};
+  spread.resize(picked.rank() - axis, 1);
+  return sum(where(reshape(less(position, end), spread), picked, 0), Ints{axis + 1}) /
+         along_axis(end - start, axis, x.rank());
 }
 
 }  // namespace
@@ -132,7 +139,7 @@ Tensor adaptive_avg_pool(int64_t dims, const Tensor& x, const Ints& output_size)
     const Ints kernel{height / rows, width / columns};
     images = avg_pool(2, images, kernel, {.stride = kernel});
   } else {
-    images = adaptive_mean(adaptive_mean(images, 3, columns), 2, rows);
+    images = adaptive_mean(adaptive_mean(images, 2, rows), 3, columns);  // Height first, which copies whole rows.
   }
   return from_images(images, x, dims, x.dtype());
 }
