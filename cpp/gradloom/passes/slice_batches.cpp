@@ -11,11 +11,6 @@
 namespace gradloom {
 namespace {
 
-int64_t tune(const char* name, int64_t value) {
-  const char* v = getenv(name);
-  return v ? atoll(v) : value;
-}
-
 // For each input and output of a step, the axis that has the batch, or -1.
 struct Cut {
   std::vector<int> inputs, outputs;
@@ -96,7 +91,7 @@ class Slicer {
   bool is_worthwhile(const Step& step, const Cut& cut, int64_t batch) const {
     const int64_t lanes = target_.lanes, weights = shared_bytes(step, cut);
     if (batch < std::max<int64_t>(lanes, 2) || round_up(batch, lanes) * 8 > batch * 9) return false;
-    return weights <= target_.cache_bytes * tune("GL_W", 4) / 8;
+    return weights <= target_.cache_bytes / 2;
   }
 
   bool can_open_run(const Step& step) const {
@@ -158,14 +153,15 @@ class Slicer {
     return total;
   }
 
-  // Slices are as large as the cache allows, and larger if reading the weights anew for each would cost more.
+  // Slices are as large as the cache allows, given that about half of a run's buffers are alive at once; and larger if
+  // reading the weights anew for each would cost more.
   int64_t slices_per_lane(const std::set<int>& private_buffers) const {
     int64_t all_bytes = 1, weights = 0;
     for (int buffer : private_buffers) all_bytes += schedule_.buffers[buffer].bytes;
     for (const auto& [step, cut] : run_) {
       weights += shared_bytes(step, cut);
     }
-    const int64_t slice_bytes = std::max(target_.cache_bytes * tune("GL_S", 8) / 8, 2 * weights);
+    const int64_t slice_bytes = std::max(2 * target_.cache_bytes, 2 * weights);
     return std::clamp<int64_t>(ceil_div(all_bytes / target_.lanes, slice_bytes), 1, batch_ / target_.lanes);
   }
 

@@ -8,10 +8,8 @@
 namespace gradloom::cpu {
 namespace {
 
-int64_t tune(const char* name, int64_t value) {
-  const char* v = getenv(name);
-  return v ? atoll(v) : value;
-}
+// What a panel of b, or a block of sums, may take of level 2.
+constexpr int64_t kPanelFloats = 24 << 10;
 
 // The size of the blocks when `total` is cut evenly into multiples of `unit` of about `limit` at most.
 int64_t even_block(int64_t total, int64_t limit, int64_t unit) {
@@ -36,6 +34,8 @@ void share_out(Blocking& blocking, const ProductForm& form, const Panels& panels
   blocking.is_serial = wanted == 1;
   const int64_t threads = std::min(wanted, setting.threads),
                 most = ceil_div(wanted, matrices) * (matrices % threads ? 2 : 1);
+  // Sharing the depth costs a pass over the result and any epilogue, so it is for results too small to share.
+  may_split_depth = may_split_depth && form.rows() * form.columns <= 4096 * threads;
   double best = INFINITY;
   for (int64_t depth_shares = 1;
        depth_shares <= (may_split_depth ? std::clamp<int64_t>(form.depth() / 128, 1, threads) : 1); ++depth_shares) {
@@ -45,7 +45,7 @@ void share_out(Blocking& blocking, const ProductForm& form, const Panels& panels
         const int64_t rounds = ceil_div(matrices * row_shares * column_shares * depth_shares, threads);
         double cycles = static_cast<double>(rounds) * task_cycles(row_shares, column_shares, depth_shares);
         // Threads never run equally fast, and with smaller tasks less is left waiting for the slowest.
-        if (threads > 1) cycles *= 1 + 0.01 * tune("GL_IMB", 6) / static_cast<double>(rounds);
+        if (threads > 1) cycles *= 1 + 0.06 / static_cast<double>(rounds);
         if (depth_shares > 1)
           cycles += 3000 + static_cast<double>(form.rows() * form.columns * (depth_shares + 1) / threads);
         if (cycles >= best) continue;
@@ -132,46 +132,41 @@ Blocking::Blocking(const ProductForm& form, const Panels& panels, const Setting&
                    bool buffers_sums, bool may_split_depth)
     : b_source(source_of_b(form, panels, b_is_packed)) {
   share_out(*this, form, panels, setting, may_split_depth && form.parts.size() == 1 && form.c_items.count() == 1);
-  const int64_t cache_floats = core_cache_bytes() / 4,
-                rows = ceil_div(ceil_div(form.rows(), panels.tile_rows), row_shares) * panels.tile_rows;
+  // What one task covers.
+  const int64_t rows = ceil_div(ceil_div(form.rows(), panels.tile_rows), row_shares) * panels.tile_rows;
   const int64_t columns = ceil_div(panels.count, column_shares) * panels.width;
   int64_t depth = 0;
   for (const ProductForm::Part& part : form.parts)
     depth = std::max(depth, ceil_div(part.a_depth.count(), depth_shares));
-
-  // A block of a and a panel of b share level 2. Deep blocks revisit c least; but an a that lies across its cache
-  // lines is read best in shallow ones.
   packs_a = is_worth_packing_a(form, columns / panels.width);
-  const bool reads_a_along = std::abs(form.parts[0].a_depth.inner_stride()) < 16;
-  const bool streams_b = b_source == Source::PackedPerBlock && rows <= 64;
-  block_depth =
-      even_block(depth,
-                 form.is_channelwise           ? 64
-                 : reads_a_along && !streams_b ? std::clamp<int64_t>(tune("GL_KC", 24576) / panels.width, 384, 1024)
-                                               : tune("GL_KT", 256),
-                 8);
-  int64_t row_limit = panels.count == 1 || form.is_channelwise
-                          ? 960
-                          : std::min<int64_t>(cache_floats * tune("GL_MC", 6) / 16 / block_depth, 240);
-  // Where all of b is near, short blocks write c in long runs.
-  if (panels.count > 1 && !form.is_channelwise && depth <= block_depth && depth * columns <= cache_floats / 4)
-    row_limit = 96;
-  int64_t column_limit = columns;
-  if (b_source == Source::PackedPerBlock)
-    column_limit = std::max<int64_t>(cache_floats * tune("GL_NC", 4) / 4 / block_depth, 512);
-  if (b_source == Source::PackedPerBlock && rows <= row_limit && depth > 64)
-    column_limit = form.b_column_stride == 1 ? tune("GL_N1", 256) : tune("GL_N2", 96);
+  const bool packs_b = b_source == Source::PackedPerBlock;
+  const int64_t cache_floats = core_cache_bytes() / 4;
+
+  // A block of a and a panel of b share level 2. Deep blocks revisit c least; but shallow ones are better for an a that
+  // lies across its cache lines, and for a b that is packed only to be used on a few rows.
+  const bool goes_deep = std::abs(form.parts[0].a_depth.inner_stride()) < 16 && !(packs_b && rows <= 64);
+  const int64_t depth_limit = goes_deep ? std::clamp<int64_t>(kPanelFloats / panels.width, 384, 1024) : 256;
+  block_depth = even_block(depth, form.is_channelwise ? 64 : depth_limit, 8);
+
+  int64_t row_limit = 960;
+  if (panels.count > 1 && !form.is_channelwise) {
+    // Where all of b is near, short blocks write c in long runs.
+    const bool b_is_near = depth <= block_depth && depth * columns <= cache_floats / 4;
+    row_limit = b_is_near ? 96 : std::min<int64_t>(cache_floats * 3 / 8 / block_depth, 240);
+  }
+
+  int64_t column_limit = packs_b ? std::max<int64_t>(cache_floats / block_depth, 512) : columns;
+  // With a single block of rows, b is packed in small pieces, which are used while they are in cache.
+  if (packs_b && rows <= row_limit && depth > 64) column_limit = form.b_column_stride == 1 ? 256 : 96;
   if (buffers_sums) {
     // The epilogue streams its operands from far memory, which is fastest in whole rows.
     column_limit = std::clamp<int64_t>(cache_floats / 2 / block_depth, 1024, 8192);
-    if (depth <= 64) row_limit = std::min(row_limit, 24576 / std::min(column_limit, columns));
+    if (depth <= 64) row_limit = std::min(row_limit, kPanelFloats / std::min(column_limit, columns));
   }
   block_columns = even_block(columns, column_limit, panels.width);
   block_rows = even_block(rows, row_limit, panels.tile_rows);
   // Rows share a packed block of b, unless their unfinished sums would outgrow the scratch memory.
-  span_rows = b_source != Source::PackedPerBlock    ? block_rows
-              : buffers_sums && depth > block_depth ? even_block(rows, 600, block_rows)
-                                                    : rows;
+  span_rows = !packs_b ? block_rows : buffers_sums && depth > block_depth ? even_block(rows, 600, block_rows) : rows;
 }
 
 }  // namespace gradloom::cpu

@@ -95,8 +95,7 @@ class MapJob final : public Job {
     // One loop reads and writes memory at once. Several take turns, and leave it idle unless the next tile is
     // prefetched.
     const bool tiles_follow = tile_rows_ == 1 || height_ > tile_rows_;
-    if (program_.loop_count() > 1 && tiles_follow && element_count(map.shape()) >= kPrefetchedElements &&
-        !getenv("GL_NP"))
+    if (program_.loop_count() > 1 && tiles_follow && element_count(map.shape()) >= kPrefetchedElements)
       find_streams(map);
     tasks_ = task_count(setting, program_.cycles_per_element() * static_cast<double>(element_count(map.shape())));
     // Few results, or long sums, are split into parts that are combined at the end.

@@ -33,7 +33,7 @@ void describe_matmul(ProductForm& form, const Step& step) {
 template <class Meets>
 std::vector<Band> bands_of(int64_t lines, int64_t line_rows, int64_t steps, int64_t step_depth, const Meets& meets) {
   constexpr int64_t kMostGroups = 1024;
-  if (lines > kMostGroups / steps || getenv("GL_NB")) return {};
+  if (lines > kMostGroups / steps) return {};
   std::vector<Band> bands;
   int64_t skipped = 0;
   for (int64_t line = 0; line < lines; ++line) {
