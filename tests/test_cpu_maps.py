@@ -1,5 +1,7 @@
 """Corners of the CPU's fused elementwise loops."""
 
+import math
+
 import gradloom as gl
 import numpy as np
 import pytest
@@ -37,3 +39,11 @@ def test_remainders_are_exact(ctx):
     a[::97] *= 1e12
     x, y = ctx.input(4000), ctx.input(4000)
     np.testing.assert_array_equal(ctx.graph(x % y).run({x: a, y: b}), a % b)
+
+
+def test_gelu_keeps_its_tail(ctx):
+    values = np.linspace(-6, -2, 2001, dtype="f")
+    x = ctx.input(values.shape)
+    expected = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in values.tolist()]
+    # What one unit in the last place of erf, near -1, becomes.
+    assert (np.abs(ctx.graph(gl.gelu(x)).run({x: values}) - expected) <= 2.0**-24 * np.abs(values)).all()

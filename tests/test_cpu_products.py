@@ -40,3 +40,17 @@ def test_a_training_step_matches_pytorch(convolution, isa, monkeypatch):
         for param, tensor in zip(ours, theirs, strict=True):
             expected = (tensor - tensor.grad).detach().numpy()
             np.testing.assert_allclose(param.numpy(), expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("keeps_shortcut", [False, True])
+def test_a_residual_sum_overwrites_its_shortcut_only_if_that_is_dead(keeps_shortcut):
+    rng = np.random.default_rng(0)
+    x, first, second, third = (rng.standard_normal(shape, "f") / 32 for shape in [(40, 1100), *[(1100, 1100)] * 3])
+    ctx = gl.Context()
+    source = ctx.input(x.shape)
+    shortcut = source @ first
+    joined = gl.relu(gl.relu(shortcut @ second) @ third + shortcut)
+    result = ctx.graph(joined @ first + (shortcut if keeps_shortcut else 0)).run({source: x})
+    plain = x.astype(float) @ first
+    expected = np.maximum(np.maximum(plain @ second, 0) @ third + plain, 0) @ first + plain * keeps_shortcut
+    np.testing.assert_allclose(result, expected, atol=1e-5)

@@ -41,6 +41,14 @@ std::optional<Step> with_epilogue(Step product, Step map, int tile_buffer, bool 
   return product;
 }
 
+int replaceable_buffer(const Schedule& schedule, const Step& product, int input) {
+  if (input < 0) return -1;
+  const Operand &old = product.epilogue->inputs[input], &output = product.epilogue->outputs[0];
+  const bool coincides = old.dtype == output.dtype && old.layout.same_elements(output.layout) &&
+                         schedule.covers_buffer(old) && schedule.covers_buffer(output);
+  return coincides && std::ranges::count(product.reads(), old.buffer) == 1 ? old.buffer : -1;
+}
+
 // For each step, the index of its sliced run, or -1.
 std::vector<int> runs_of_steps(const Schedule& schedule) {
   std::vector<int> runs(schedule.steps.size(), -1);
@@ -97,7 +105,10 @@ void fuse_epilogues(Schedule& schedule, const Target& target) {
     const bool is_needed_later = last_reader[buffer] > home || schedule.buffers[buffer].is_output;
     auto fused = with_epilogue(product, steps[home], static_cast<int>(schedule.buffers.size()), is_needed_later);
     if (!fused || !target.takes_epilogue(*fused)) continue;
-    if (run_of[home] >= 0) cut_rows(*fused->epilogue);
+    if (run_of[home] >= 0)
+      cut_rows(*fused->epilogue);
+    else if (target.replaceable_input)
+      fused->replaceable = replaceable_buffer(schedule, *fused, target.replaceable_input(*fused));
     schedule.buffers.push_back(
         {.place = Place::Tile, .bytes = byte_size(DType::Float32, product.outputs[0].layout.count())});
     // The product now reads its inputs later.

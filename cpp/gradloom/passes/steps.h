@@ -61,6 +61,8 @@ struct Step {
 
   // A map over (rows, columns) of a product's output as that lies in memory, which is then a Tile buffer.
   std::shared_ptr<Step> epilogue{};
+  // A buffer that the epilogue reads and whose memory its one output may take, if nothing reads it afterwards.
+  int replaceable = -1;
   // Instead of computing the product, whose shape is the attribute "product shape", writes its weights to the
   // output in the backend's own format.
   bool packs_weights = false;
@@ -103,6 +105,9 @@ struct Target {
   bool optimizes = true;
   // Whether the backend can run this product with the epilogue that it carries.
   std::function<bool(const Step&)> takes_epilogue{};
+  // An input of the epilogue that the backend can overwrite with the output as it goes, or -1. A residual sum then
+  // touches one block of memory instead of two.
+  std::function<int(const Step&)> replaceable_input{};
   // The size of this product's packed weights, or 0 to leave them as they are.
   std::function<int64_t(const Step&)> packed_bytes{};
   // The threads that can each carry a slice of the batch, or 0 not to slice, and the cache that each has to itself.

@@ -85,7 +85,11 @@ int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const std::
   std::deque<int> dead;
   int64_t dead_bytes = 0;
   for (size_t position = 0; position < steps.size(); ++position) {
-    for (int buffer : born[position]) buffers[buffer].offset = allocator.take(padded_size(buffers[buffer]));
+    for (int buffer : born[position]) {
+      const int old = steps[position].replaceable;
+      buffers[buffer].offset =
+          std::erase(dying[position], old) ? buffers[old].offset : allocator.take(padded_size(buffers[buffer]));
+    }
     for (int buffer : dying[position]) dead_bytes += padded_size(buffers[dead.emplace_back(buffer)]);
     for (; !dead.empty() && dead_bytes - padded_size(buffers[dead[0]]) >= slack; dead.pop_front()) {
       allocator.give_back(buffers[dead[0]].offset, padded_size(buffers[dead[0]]));

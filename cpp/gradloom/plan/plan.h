@@ -29,7 +29,8 @@ struct Plan {
 
 // Runs the passes that `target` asks for, verifying after each, and plans the memory.
 Plan make_plan(const Graph& graph, const Target& target);
-// Sets the places' sizes and the buffers' offsets, so that buffers alive at once never overlap.
+// Sets the places' sizes and the buffers' offsets, so that buffers alive at once never overlap, unless a step
+// takes over the buffer that it names as replaceable.
 void plan_memory(Plan& plan, int64_t arena_slack = 0);
 
 }  // namespace gradloom

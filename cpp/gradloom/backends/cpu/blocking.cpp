@@ -108,7 +108,7 @@ void Panels::multiply_alike(Block& block, int64_t panels, int64_t columns, int64
   const Group groups[] = {{rows - tail, tile, tiles - (lower > 0) - (upper > 0)}, {upper, upper, 1}, {lower, lower, 1}};
   block.columns = columns;
   // The next panel is fetched evenly over this one's tiles.
-  block.prefetch_step = std::min<int64_t>(ceil_div(16 * width, tiles), 64);
+  block.prefetch_step = std::min<int64_t>(ceil_div(16 * width, tiles), 128);
   for (int64_t panel = 0; panel < panels; ++panel) {
     block.prefetch = reinterpret_cast<const char*>(block.b + panel_stride);
     for (const Group& group : groups) {

@@ -45,6 +45,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(const Setting& setting)
       : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
     target_.takes_epilogue = [this](const Step& step) { return takes_epilogue(step, setting_); };
+    target_.replaceable_input = replaceable_input;
     target_.packed_bytes = [this](const Step& step) { return packed_bytes(step, setting_); };
     target_.lanes = setting.threads;
     target_.cache_bytes = core_cache_bytes();

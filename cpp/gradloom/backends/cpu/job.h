@@ -97,6 +97,7 @@ JobPtr pooling_job(const Step& step, const Setting& setting);
 JobPtr row_job(const Step& step, const Setting& setting);
 
 bool takes_epilogue(const Step& product, const Setting& setting);
+int replaceable_input(const Step& product);
 int64_t packed_bytes(const Step& product, const Setting& setting);
 
 }  // namespace gradloom::cpu

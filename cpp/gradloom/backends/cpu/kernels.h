@@ -31,7 +31,8 @@ struct Block {
   const int64_t* c_rows;
   int64_t rows, columns, depth;
   Finish finish;
-  // What the next call will need from far memory: this advances by the step for every four steps of depth.
+  // What the next call will need from far memory: for every four steps of depth, two lines are fetched
+  // and this advances by the step.
   const char* prefetch;
   int64_t prefetch_step;
 };

@@ -292,7 +292,7 @@ std::optional<FinishOperands> FinishOperands::of(const Step& product) {
   FinishOperands finish;
   if (!product.epilogue) return finish;
   const Step& map = *product.epilogue;
-  constexpr int kFirst = 3;  // After the product's own two inputs and output.
+
   const auto is_matrix = [](const Operand& operand) {
     return operand.dtype == DType::Float32 && operand.layout.is_row_major();
   };

@@ -86,6 +86,7 @@ struct ProductForm {
 
 // An epilogue that the tile kernels can apply in registers, as indices into Frame::operands; -1 where a part is absent.
 struct FinishOperands {
+  static constexpr int kFirst = 3;  // The epilogue's operands follow the product's own two inputs and output.
   int output = 2, addend = -1, bias = -1, gate = -1;
   bool relu = false;
 

@@ -7,11 +7,9 @@
 namespace gradloom::cpu {
 namespace {
 
-// One of `shares` even pieces of `total`, cut at multiples of `unit`.
+// One of `shares` even pieces of `total`, cut at multiples of `unit`. The larger come last, with the partial unit.
 Range share_of(int64_t total, int64_t unit, int64_t shares, int64_t share) {
-  const auto edge = [&](int64_t index) {
-    return std::min(total, Frame::share_start(ceil_div(total, unit), shares, index) * unit);
-  };
+  const auto edge = [&](int64_t index) { return std::min(total, ceil_div(total, unit) * index / shares * unit); };
   return shares == 1 ? Range{0, total} : Range{edge(share), edge(share + 1)};
 }
 
@@ -220,8 +218,8 @@ class ProductJob final : public Job {
       else
         multiply_bands(part.bands, block, {m, k}, n.size(), panel_stride, is_first || is_last);
       if (epilogue_ && is_last) {
-        epilogue_->run(task.frame.operands + 3, block.c, task.item * form_.rows() + m.first, m.size(), n.first,
-                       n.size(), task.room<std::byte>(room_.epilogue));
+        epilogue_->run(task.frame.operands + FinishOperands::kFirst, block.c, task.item * form_.rows() + m.first,
+                       m.size(), n.first, n.size(), task.room<std::byte>(room_.epilogue));
       }
     });
   }
@@ -315,6 +313,12 @@ bool takes_epilogue(const Step& product, const Setting& setting) {
   }
   return FinishOperands::of(product) ||
          (form.parts.size() == 1 && form.parts[0].c_rows.stride() && !form.is_grouped && !form.is_channelwise);
+}
+
+// The addend is read by the same tile that first writes its place.
+int replaceable_input(const Step& product) {
+  const auto finish = FinishOperands::of(product);
+  return finish && finish->addend >= 0 ? finish->addend - FinishOperands::kFirst : -1;
 }
 
 int64_t packed_bytes(const Step& product, const Setting& setting) {

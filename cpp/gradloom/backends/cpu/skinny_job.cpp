@@ -79,9 +79,9 @@ class SkinnyJob final : public Job {
            depth);
     if (!epilogue_) return;
     if (is_transposed)
-      epilogue_->run(frame.operands + 3, sums, item * columns + start, count, 0, rows, scratch);
+      epilogue_->run(frame.operands + FinishOperands::kFirst, sums, item * columns + start, count, 0, rows, scratch);
     else
-      epilogue_->run(frame.operands + 3, sums, item * rows, rows, start, count, scratch);
+      epilogue_->run(frame.operands + FinishOperands::kFirst, sums, item * rows, rows, start, count, scratch);
   }
 
   ProductForm form_;

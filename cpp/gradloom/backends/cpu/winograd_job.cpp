@@ -107,13 +107,16 @@ class WinogradJob final : public Job {
                 .c_rows = sums_rows_.data(),
                 .rows = count,
                 .depth = channels};
-    for (int64_t panel = Frame::share_start(panels_.count, column_shares_, share);
-         panel < Frame::share_start(panels_.count, column_shares_, share + 1); ++panel) {
+    // The larger shares come last, where the narrow panel is.
+    for (int64_t panel = panels_.count * share / column_shares_; panel < panels_.count * (share + 1) / column_shares_;
+         ++panel) {
+      const int64_t columns =
+          std::min(panels_.width, round_up(outputs_ - panel * panels_.width, panels_.kernels.width));
       for (int64_t point = 0; point < points_; ++point) {
         block.a = inputs + point * input_stride_;
         block.b = frame.operand(1) + (panel * points_ + point) * channels * panels_.width;
         block.c = sums + point * sums_stride_;
-        panels_.multiply(block, panels_.width, channels * panels_.width);
+        panels_.multiply(block, columns, channels * panels_.width);
       }
       for (int64_t i = 0; i < count; ++i)
         finish_tile(frame, corner_of(first + i), panel * panels_.width, sums + sums_rows_[i]);

@@ -139,14 +139,16 @@ INLINE Vec logarithm_of_one_plus(Vec x) {
 
 INLINE Vec soft_plus(Vec x) { return rectified(x) + logarithm_of_one_plus(exponential(-magnitude(x))); }
 
-// Up to 3.92, where the result rounds to 1, erf(x) / x is a ratio of polynomials in x^2.
+// Below 1, erf(x) / x in x^2. From 1 to 4, the eighth root of 1 - erf(x) in x - 1: GELU subtracts the result from 1
+// again, so its last bits matter there.
 INLINE Vec error_function(Vec x) {
-  const Vec s = x * x;
-  const Vec above = polynomial(s, 1.128379146e+00f, 1.904066071e-01f, 5.274874917e-02f, 3.765624845e-03f,
-                               2.848832233e-04f, 2.050090500e-06f);
-  const Vec below =
-      polynomial(s, 1.0f, 5.020762030e-01f, 1.141091765e-01f, 1.496923238e-02f, 1.162538007e-03f, 3.809177419e-05f);
-  return times_sign_of(magnitude(x) > 3.92f ? splat(1) : at_most(magnitude(x) * above / below, splat(1)), x);
+  const Vec near = x * polynomial(x * x, 1.128379166e+00f, -3.761262714e-01f, 1.128360017e-01f, -2.685444431e-02f,
+                                  5.189534854e-03f, -8.020837399e-04f, 7.889107785e-05f);
+  const Vec root =
+      polynomial(at_most(magnitude(x), splat(4)) - 1, 7.935801913e-01f, -2.617794680e-01f, -4.045036789e-02f,
+                 1.867580907e-02f, 2.718845302e-03f, -1.453271042e-03f, 8.905490153e-05f, 1.173782626e-05f);
+  const Vec square = root * root, fourth = square * square;
+  return magnitude(x) < 1 ? near : times_sign_of(1 - fourth * fourth, x);
 }
 
 INLINE DoubleVec widened(Vec x) { return __builtin_convertvector(x, DoubleVec); }

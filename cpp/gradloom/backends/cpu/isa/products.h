@@ -109,6 +109,7 @@ void tile(const Block& block) {
     } else if constexpr (kVectors > 1) {
       for (const int64_t* const fours_end = k + (block.depth & ~3); k != fours_end; k += 4) {
         __builtin_prefetch(prefetch, 0, 2);
+        __builtin_prefetch(prefetch + 64, 0, 2);
         prefetch += block.prefetch_step;
         UNROLLED for (int i = 0; i < 4; ++i) step(k[i], sums);
       }
