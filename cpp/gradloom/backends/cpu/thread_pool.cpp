@@ -1,6 +1,7 @@
 #include "gradloom/backends/cpu/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
@@ -28,6 +29,26 @@ void relax() {
 #endif
 }
 
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// A scheduler may wake a thread on its waker's core while others idle, and take a tenth of a second to part them. This
+// moves the caller off its core, if there is a core for each thread, and leaves it free to go anywhere afterwards.
+void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < threads) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 // A place where threads wait for a condition on atomics. They yield while they spin, as the thread that they wait for
 // may need this core.
 class Gate {
@@ -45,13 +66,14 @@ class Gate {
     }
   }
 
-  // Call after making the condition true.
-  void open() {
-    if (sleepers_ == 0) return;
+  // Call after making the condition true. Says whether anyone was asleep.
+  bool open() {
+    if (sleepers_ == 0) return false;
     {
       const std::lock_guard held(mutex_);
     }
     wake_.notify_all();
+    return true;
   }
 
  private:
@@ -97,6 +119,7 @@ struct ThreadPool::Team {
     for (uint64_t seen = 0; !stopping;) {
       job_posted.wait([&] { return job_number != seen || stopping; });
       seen = job_number;
+      if (const int core = current_core(); core == callers_core) leave_core(core, static_cast<int>(shares.size()));
       work(thread);
     }
   }
@@ -132,6 +155,7 @@ struct ThreadPool::Team {
   std::exception_ptr error;
   std::atomic<bool> failed = false, stopping = false;
   alignas(64) std::atomic<uint64_t> job_number = 0;
+  std::atomic<int> callers_core = -1;
   alignas(64) std::atomic<int64_t> unfinished = 0;
   alignas(64) Gate job_posted;
   Gate job_done;
@@ -149,18 +173,21 @@ void ThreadPool::abandon_team_after_fork() {
 void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
   if (tasks > INT32_MAX) throw std::length_error("a job has more than 2**31 tasks");
   abandon_team_after_fork();
-  if (!team_) team_ = std::make_unique<Team>(threads_);
+  const bool is_new = !team_;
+  if (is_new) team_ = std::make_unique<Team>(threads_);
   Team& team = *team_;
   team.body = body;
   team.call = call;
   team.unfinished = tasks;
+  team.callers_core.store(current_core(), std::memory_order_relaxed);
   const auto start_of = [&](int64_t thread) {
     return static_cast<uint64_t>((tasks * thread + threads_ - 1) / threads_);
   };
   for (int thread = 0; thread < threads_; ++thread)
     team.shares[thread].tasks.store(start_of(thread) | start_of(thread + 1) << 32, std::memory_order_release);
   ++team.job_number;
-  team.job_posted.open();
+  // A worker that wakes on this core needs a moment of it to move away.
+  if (team.job_posted.open() || is_new) std::this_thread::yield();
   team.work(0);
   team.job_done.wait([&] { return team.unfinished == 0; });
   if (team.failed) {
