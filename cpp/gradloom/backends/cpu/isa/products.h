@@ -15,6 +15,15 @@ constexpr int kTileVectors = 3;
 constexpr int kTileRows[kMaxTileVectors] = {8, 6, 4, 0};
 #endif
 
+// With every register in use, the compiler would shuffle the sums about and load b again for each row.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(WITH_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 INLINE void finish_vector(const Block& block, Vec sum, int64_t row_offset, int64_t column, auto access) {
   const Finish& finish = block.finish;
   const int64_t offset = row_offset + column;
@@ -93,7 +102,7 @@ void tile(const Block& block) {
       b += b_stride;
       UNROLLED for (int r = 0; r < kRows; ++r) {
         const Vec factor = splat(a[r][offset]);
-        UNROLLED for (int v = 0; v < kVectors; ++v) totals[r][v] += factor * row[v];
+        UNROLLED for (int v = 0; v < kVectors; ++v) add_product(totals[r][v], factor, row[v]);
       }
     };
     const int64_t *k = block.a_depth, *const end = k + block.depth;
