@@ -30,7 +30,10 @@ void share_out(Blocking& blocking, const ProductForm& form, const Panels& panels
     const auto columns = static_cast<double>(ceil_div(panels.count, column_shares) * panels.width);
     return rows * columns * (depth + 8) * per_product + depth * (columns * per_b + rows * 0.3) + 500;
   };
-  const int64_t wanted = task_count(setting, task_cycles(1, 1, 1) * static_cast<double>(matrices));
+  const double all_cycles = task_cycles(1, 1, 1) * static_cast<double>(matrices);
+  // Over a long product, cores that share their hardware with other work drift far apart.
+  const bool is_long = setting.threads > 1 && all_cycles > 4e6 * static_cast<double>(setting.threads);
+  const int64_t wanted = task_count(setting, all_cycles) * (is_long ? 2 : 1);
   blocking.is_serial = wanted == 1;
   const int64_t threads = std::min(wanted, setting.threads),
                 most = ceil_div(wanted, matrices) * (matrices % threads ? 2 : 1);
@@ -45,7 +48,7 @@ void share_out(Blocking& blocking, const ProductForm& form, const Panels& panels
         const int64_t rounds = ceil_div(matrices * row_shares * column_shares * depth_shares, threads);
         double cycles = static_cast<double>(rounds) * task_cycles(row_shares, column_shares, depth_shares);
         // Threads never run equally fast, and with smaller tasks less is left waiting for the slowest.
-        if (threads > 1) cycles *= 1 + 0.06 / static_cast<double>(rounds);
+        if (threads > 1) cycles *= 1 + (is_long ? 0.5 : 0.06) / static_cast<double>(rounds);
         if (depth_shares > 1)
           cycles += 3000 + static_cast<double>(form.rows() * form.columns * (depth_shares + 1) / threads);
         if (cycles >= best) continue;
