@@ -153,7 +153,8 @@ WORKLOADS = {
         replace(_RESNET50, name="resnet50-fast", target=Target(1.2, 1.5, 450), tolerance=1e-2, fast_math=True),
         Workload("resnet18-train", BasicResNet(), (8, 3, 128, 128), 1000, _SGD, ("torch",), 27.8),
         Workload("mobilenet", MobileNet(), _PHOTO, 1000, None, ("torch",), 1.14),
-        Workload("mobilenet-train", MobileNet(), (8, 3, 128, 128), 1000, _SGD, ("torch",), 8.88),
+        # At the usual rate, rounding alone parts two runs of this network within four steps, even two of PyTorch.
+        Workload("mobilenet-train", MobileNet(), (8, 3, 128, 128), 1000, replace(_SGD, lr=1e-5), ("torch",), 8.88),
         Workload("transformer", Transformer(), (8, 128), 512, _ADAMW, ("torch",), 21.7),
         Workload("minilm-onnx", _MINILM, (1, 128), 30522, None, ("onnxruntime",), 2.87, Target(None), imported=True),
         replace(_RESNET50, name="resnet50-onnx", peers=("onnxruntime",), target=Target(None), imported=True),
