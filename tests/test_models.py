@@ -18,7 +18,14 @@ SMALL_MOBILENET = workloads.MobileNet(((24, 1), (40, 2)))
 MODELS = [
     *(WORKLOADS[name] for name in ("cifar-simple", "cifar-vgg", "char-lstm")),
     replace(WORKLOADS["resnet18-train"], name="resnet", model=SMALL_RESNET, shape=(8, 3, 32, 32), classes=10),
-    replace(WORKLOADS["mobilenet-train"], name="depthwise", model=SMALL_MOBILENET, shape=(4, 3, 18, 18), classes=10),
+    replace(
+        WORKLOADS["mobilenet-train"],
+        recipe=WORKLOADS["resnet18-train"].recipe,
+        name="depthwise",
+        model=SMALL_MOBILENET,
+        shape=(4, 3, 18, 18),
+        classes=10,
+    ),
     replace(WORKLOADS["transformer"], model=workloads.Transformer(32, 4, 2), shape=(4, 12), classes=20),
 ]
 
