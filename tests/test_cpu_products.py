@@ -54,3 +54,33 @@ def test_a_residual_sum_overwrites_its_shortcut_only_if_that_is_dead(keeps_short
     plain = x.astype(float) @ first
     expected = np.maximum(np.maximum(plain @ second, 0) @ third + plain, 0) @ first + plain * keeps_shortcut
     np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def stored_as(ctx, array, layout):
+    """An input that holds `array`, transposed in memory if `layout` is "T"."""
+    stored = np.ascontiguousarray(array.T if layout == "T" else array)
+    leaf = ctx.input(stored.shape)
+    leaf.set(stored)
+    return leaf.T if layout == "T" else leaf
+
+
+@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("layouts", ["NN", "NT", "TN", "TT"])
+@pytest.mark.parametrize("shape", [(403, 520, 530), (261, 2307, 301), (998, 131, 771)])
+def test_a_long_product_matches_numpy(shape, layouts, isa, monkeypatch):
+    monkeypatch.setenv("GRADLOOM_ISA", isa)
+    rows, depth, columns = shape
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.standard_normal(size, "f") for size in [(rows, depth), (depth, columns), (rows, columns)])
+    expected = a.astype(float) @ b
+    for threads in (1, 3):
+        ctx = gl.Context(threads=threads)
+        stored = np.ascontiguousarray(a.T if layouts[0] == "T" else a)
+        left = ctx.input(stored.shape)
+        product = (left.T if layouts[0] == "T" else left) @ stored_as(ctx, b, layouts[1])
+        other = stored_as(ctx, c, "N")
+        finished, mapped = ctx.graph(gl.relu(product + other)), ctx.graph(abs(product) - other)
+        for sign in (1, -1):  # No thread may reuse what it packed in the last run.
+            feeds = {left: sign * stored}
+            np.testing.assert_allclose(finished.run(feeds), (sign * expected + c).clip(0), atol=5e-4)
+        np.testing.assert_allclose(mapped.run(), abs(expected) - c, atol=5e-4)

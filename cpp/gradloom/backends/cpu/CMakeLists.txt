@@ -8,13 +8,16 @@ function(gradloom_add_isa name bytes)
   target_compile_definitions(gradloom_${name} PRIVATE GRADLOOM_ISA=${name} GRADLOOM_VECTOR_BYTES=${bytes})
   target_compile_options(gradloom_${name} PRIVATE
     -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -Wno-psabi
-    $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-ter -fno-tree-loop-distribute-patterns> ${ARGN})
+    $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-ter -fno-tree-loop-distribute-patterns>
+    # Registers allocated loop by loop leave moves and spills among a tile's sums.
+    $<$<CXX_COMPILER_ID:GNU>:-fira-region=one> ${ARGN})
   set_target_properties(gradloom_${name} PROPERTIES UNITY_BUILD OFF)
   target_sources(gradloom PRIVATE $<TARGET_OBJECTS:gradloom_${name}>)
 endfunction()
 
 # The loops around the kernels run once per tile or per element.
-set_source_files_properties(blocking.cpp map_job.cpp map_program.cpp product_job.cpp row_jobs.cpp
+set_source_files_properties(
+  blocking.cpp lookahead.cpp map_job.cpp map_program.cpp product_job.cpp row_jobs.cpp sparse_job.cpp strips.cpp
   TARGET_DIRECTORY gradloom PROPERTIES COMPILE_OPTIONS $<$<NOT:$<BOOL:${GRADLOOM_SANITIZE}>>:-O2>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

@@ -54,11 +54,14 @@ class CpuBackend final : public Backend {
   std::string name() const override { return "cpu"; }
   const Target& target() const override { return target_; }
   std::shared_ptr<Buffer> allocate(int64_t bytes) override { return std::make_shared<CpuBuffer>(bytes, pool_); }
-  std::unique_ptr<Executable> prepare(const Plan& plan) override { return make_executable(plan, setting_, pool_); }
+  std::unique_ptr<Executable> prepare(const Plan& plan) override {
+    return make_executable(plan, setting_, pool_, memory_);
+  }
 
  private:
   Setting setting_;
   std::shared_ptr<ThreadPool> pool_;
+  std::shared_ptr<WorkingMemory> memory_ = std::make_shared<WorkingMemory>();
   Target target_;
 };
 

@@ -2,8 +2,6 @@
 
 #include <chrono>
 
-#include "gradloom/core/host_buffer.h"
-
 namespace gradloom::cpu {
 namespace {
 
@@ -48,7 +46,8 @@ struct Stage {
 
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool)
+  CpuExecutable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool,
+                std::shared_ptr<WorkingMemory> memory)
       : plan_(plan), pool_(std::move(pool)) {
     for (const Step& step : plan.setup) setup_.push_back(whole_stage(step, setting));
     auto run = plan.sliced_runs.begin();
@@ -60,11 +59,12 @@ class CpuExecutable final : public Executable {
     }
     workspace_bytes_ = round_up(workspace_bytes_, kBufferAlignment);
     scratch_bytes_ = round_up(scratch_bytes_, kBufferAlignment);
-    memory_.emplace(workspace_bytes_ + scratch_bytes_ * pool_->threads());
+    claim_.emplace(std::move(memory), workspace_bytes_ + scratch_bytes_ * pool_->threads());
   }
 
   void run_setup() override {
-    for (const Stage& stage : setup_) run_whole(stage);
+    const auto memory = claim_->buffer();
+    for (const Stage& stage : setup_) run_whole(stage, memory->data());
   }
 
   void run() override { run_stages(nullptr); }
@@ -115,10 +115,12 @@ class CpuExecutable final : public Executable {
   static int64_t address_bytes(const Stage& stage) {
     return round_up(stage.operands.size() * sizeof(std::byte*), kBufferAlignment);
   }
-  std::byte* scratch_of(int thread) const { return memory_->data() + workspace_bytes_ + thread * scratch_bytes_; }
+  std::byte* scratch_of(std::byte* memory, int thread) const {
+    return memory + workspace_bytes_ + thread * scratch_bytes_;
+  }
 
-  void run_whole(const Stage& stage) const {
-    stage.jobs[0]->run({stage.operands.data(), memory_->data(), scratch_of(0), scratch_bytes_, pool_.get(), false});
+  void run_whole(const Stage& stage, std::byte* memory) const {
+    stage.jobs[0]->run({stage.operands.data(), memory, scratch_of(memory, 0), scratch_bytes_, pool_.get(), false});
   }
 
   // A lane always gets the same slices, whichever thread carries it, so its partial sums never vary.
@@ -147,17 +149,18 @@ class CpuExecutable final : public Executable {
 
   // A sliced step's time is that of the first lane, as the lanes run side by side.
   void run_stages(double* seconds) const {
+    const auto memory = claim_->buffer();
     auto run = plan_.sliced_runs.begin();
     for (size_t position = 0; position < stages_.size();) {
       if (run != plan_.sliced_runs.end() && run->first == position) {
         pool_->run(run->lanes, [&](int64_t lane, int thread) {
-          run_lane(*run, lane, scratch_of(thread), lane == 0 ? seconds : nullptr);
+          run_lane(*run, lane, scratch_of(memory->data(), thread), lane == 0 ? seconds : nullptr);
         });
         position += (run++)->count;
         continue;
       }
       const auto began = seconds ? Clock::now() : Clock::time_point();
-      run_whole(stages_[position]);
+      run_whole(stages_[position], memory->data());
       if (seconds) seconds[position] = std::chrono::duration<double>(Clock::now() - began).count();
       ++position;
     }
@@ -167,14 +170,14 @@ class CpuExecutable final : public Executable {
   std::shared_ptr<ThreadPool> pool_;
   std::vector<Stage> setup_, stages_;
   int64_t workspace_bytes_ = 0, scratch_bytes_ = 0;
-  std::optional<HostBuffer> memory_;
+  std::optional<WorkingMemory::Claim> claim_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(const Plan& plan, const Setting& setting,
-                                            std::shared_ptr<ThreadPool> pool) {
-  return std::make_unique<CpuExecutable>(plan, setting, std::move(pool));
+std::unique_ptr<Executable> make_executable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool,
+                                            std::shared_ptr<WorkingMemory> memory) {
+  return std::make_unique<CpuExecutable>(plan, setting, std::move(pool), std::move(memory));
 }
 
 }  // namespace gradloom::cpu

@@ -38,6 +38,11 @@ struct Frame {
     for (int64_t task = 0; task < tasks; ++task) body(task, scratch);
   }
 
+  template <class Body>
+  void for_each_scratch(const Body& body) const {
+    for (int thread = 0; thread < (pool ? pool->threads() : 1); ++thread) body(scratch + thread * scratch_stride);
+  }
+
   // Cuts `count` items into `tasks` even ranges, and calls body(first, end, scratch).
   template <class Body>
   void for_each_range(int64_t count, int64_t tasks, const Body& body) const {

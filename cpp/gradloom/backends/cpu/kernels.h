@@ -10,6 +10,16 @@
 namespace gradloom::cpu {
 
 inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxTileRows = 8, kMaxTileVectors = 4;
+// A run is this many steps of depth whose elements of a lie side by side, so that one offset finds them all.
+inline constexpr int kRun = 4;
+
+// How a tile finds a's elements. The instructions that this takes cost little on a core of one's own, but up to a
+// fifth of the speed on one that is shared with another hardware thread.
+enum class Reading {
+  Elements,
+  Runs,
+  Strips,  // Packed: the rows of a full tile have their first runs side by side, then their second, and so on.
+};
 
 // What happens to a product's sums before they are stored, in this order. Null parts are skipped.
 struct Finish {
@@ -24,6 +34,7 @@ struct Finish {
 struct Block {
   const float* a;
   const int64_t *a_rows, *a_depth;
+  Reading reading;  // The best that a allows.
   const float* b;
   int64_t b_stride;
   const int64_t* b_depth;  // Channelwise only, in place of b_stride.
@@ -35,6 +46,24 @@ struct Block {
   // and this advances by the step.
   const char* prefetch;
   int64_t prefetch_step;
+};
+
+struct SparseEntry {
+  float value;
+  int32_t row;  // The offset of the row of b that it multiplies.
+};
+
+// Row i of c is the sum over the entries from starts[i] to starts[i + 1]. The rows of b and c have room for
+// Kernels::sparse_vectors vectors, however few the columns are.
+struct SparseBlock {
+  const SparseEntry* entries;
+  const int32_t* starts;
+  int64_t lines;
+  const float* b;
+  int64_t columns;
+  float* c;
+  int64_t c_stride;
+  bool accumulates;
 };
 
 // A matrix of any element type; strides count elements.
@@ -95,6 +124,9 @@ struct Kernels {
   int tile_vectors;                // The largest v.
   int tile_rows[kMaxTileVectors];  // The largest r for each v.
   void (*tile[kMaxTileVectors][kMaxTileRows])(const Block&);
+  // Tiles with the largest r, for a depth of one or more whole runs. The second also needs b_stride to be v vectors.
+  void (*tile_of_runs[kMaxTileVectors])(const Block&);
+  void (*tile_of_strips[kMaxTileVectors])(const Block&);
   // As a tile, but each column has its own a: a[a_rows[m] + a_depth[k] + n].
   void (*channelwise)(const Block&);
   // Products with few rows, on unpacked matrices. The first wants b's rows contiguous; the second a's rows and
@@ -105,10 +137,17 @@ struct Kernels {
   // zeros.
   void (*pack_panels)(float* out, int64_t panel_stride, int64_t panel_width, const float* b, const int64_t* b_depth,
                       int64_t column_stride, int64_t depth, int64_t columns);
-  // Copies a[a_rows[m] + a_depth[k]] to strips of [depth][strip_rows], `strip_stride` apart. It may write one vector
-  // past each strip.
-  void (*pack_strips)(float* out, int64_t strip_stride, int64_t strip_rows, const float* a, const int64_t* a_rows,
-                      const int64_t* a_depth, int64_t rows, int64_t depth);
+  // Copies a block's a to out[out_rows[m] + k / kRun * run_step + k % kRun].
+  void (*pack_strips)(const Block& block, float* out, const int64_t* out_rows, int64_t run_step);
+
+  // Sets is_live[m] if any a[a_rows[m] + k * depth_stride] is not zero, and else clears it.
+  void (*find_live_rows)(const float* a, const int64_t* a_rows, int64_t rows, int64_t depth_stride, int64_t depth,
+                         int64_t* is_live);
+
+  int sparse_vectors;
+  // Appends an entry for each value that is not zero, and returns their end.
+  SparseEntry* (*list_nonzeros)(const float* values, int64_t count, SparseEntry* entries);
+  void (*sparse_rows)(const SparseBlock&);
 
   Winograd winograd[2];  // For m = 2 and 4.
 

@@ -343,16 +343,18 @@ int64_t even_tile(int64_t columns) {
   return std::min(columns, round_up(ceil_div(columns, ceil_div(columns, kTileElements / 2)), kMaxWidth));
 }
 
-// A block that is narrower than the matrix is contiguous only row by row, which a long row makes up for.
-int64_t rows_per_tile(int64_t tile_columns, int64_t matrix_columns) {
-  return tile_columns < matrix_columns && tile_columns >= 128 ? 1 : kTileElements / tile_columns;
+// An operand that is wider than the tile is contiguous only row by row. A long row makes up for that, with no copy.
+int64_t rows_per_tile(int64_t tile_columns, const Step& map) {
+  const auto is_wider = [&](const Operand& operand) { return operand.layout.strides[0] > tile_columns; };
+  const bool has_gaps = std::ranges::any_of(map.inputs, is_wider) || std::ranges::any_of(map.outputs, is_wider);
+  return has_gaps && tile_columns >= 128 ? 1 : kTileElements / tile_columns;
 }
 
 }  // namespace
 
 BlockEpilogue::BlockEpilogue(const Step& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns)
     : tile_columns_(even_tile(block_columns)),
-      tile_rows_(rows_per_tile(tile_columns_, product.epilogue->shape()[1])),
+      tile_rows_(rows_per_tile(tile_columns_, *product.epilogue)),
       map_(with_sums_stride(product, sums_stride)),
       program_(map_, kernels, tile_rows_) {
   for (const auto* operands : {&map_.inputs, &map_.outputs}) {

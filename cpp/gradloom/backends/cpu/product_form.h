@@ -20,6 +20,8 @@ class Offsets {
   // The step between all neighbours, if there is one.
   std::optional<int64_t> stride() const;
   int64_t inner_stride() const { return loops_.back().stride; }
+  // Whether, from a multiple of kRun on, every kRun offsets are neighbours.
+  bool has_runs() const { return inner_stride() == 1 && (loops_.size() == 1 || loops_.back().count % kRun == 0); }
   int64_t at(int64_t index) const;
   // `count` offsets from `first` on: from the table if there is one, else written to `room`.
   const int64_t* range(int64_t first, int64_t count, int64_t* room) const;
@@ -95,6 +97,9 @@ struct FinishOperands {
 
 // Null unless the step is a matrix product with very few rows or columns, which is best done without packing.
 JobPtr skinny_product_job(const Step& step, const Setting& setting);
+
+// The dense job of a step, wrapped so that it skips the zeros of a sparse operand, if that could pay.
+JobPtr skipping_zeros(JobPtr dense, const Step& step, const Setting& setting);
 
 // The side of the output tiles, 2 or 4, with which Winograd's method would run this convolution once its weights are
 // packed; 0 if it would not.

@@ -3,57 +3,17 @@
 
 #include "gradloom/backends/cpu/blocking.h"
 #include "gradloom/backends/cpu/map_program.h"
+#include "gradloom/backends/cpu/packer.h"
+#include "gradloom/backends/cpu/strips.h"
 
 namespace gradloom::cpu {
 namespace {
 
-// One of `shares` even pieces of `total`, cut at multiples of `unit`. The larger come last, with the partial unit.
-Range share_of(int64_t total, int64_t unit, int64_t shares, int64_t share) {
-  const auto edge = [&](int64_t index) { return std::min(total, ceil_div(total, unit) * index / shares * unit); };
-  return shares == 1 ? Range{0, total} : Range{edge(share), edge(share + 1)};
-}
-
-// An empty range still has one block, as a product with no depth must write its zeros.
-template <class Body>
-void for_each_block(Range range, int64_t size, const Body& body) {
-  int64_t first = range.first;
-  do body(Range{first, std::min(first + size, range.end)});
-  while ((first += size) < range.end);
-}
-
-// Packed weights hold, for each part and each item in it, all panels at their full depth.
-Ints packed_part_starts(const ProductForm& form, const Panels& panels) {
-  Ints starts{0};
-  for (const ProductForm::Part& part : form.parts)
-    starts.push_back(starts.back() + form.b_items.count() * panels.count * panels.width * part.b_depth.count());
-  return starts;
-}
-
 JobPtr pack_job(const Step& step, const Setting& setting) {
-  constexpr int64_t kDepthAtOnce = 256;
   const ProductForm form(step);
   const Panels panels(form, setting.kernels);
-  const Ints starts = packed_part_starts(form, panels);
-  const int64_t tasks = task_count(setting, 0.5 * static_cast<double>(starts.back()));
-  return make_job([=](const Frame& frame) {
-    const int64_t per_part = form.b_items.count() * panels.count;
-    frame.for_each_range(std::ssize(form.parts) * per_part, tasks, [&](int64_t first, int64_t end, std::byte*) {
-      for (int64_t run; first < end; first += run) {
-        const int64_t part = first / per_part, panel = first % panels.count, column = panel * panels.width;
-        const Offsets& depth = form.parts[part].b_depth;
-        run = std::min(end - first, panels.count - panel);
-        float* const out = frame.operand(2) + starts[part] + first % per_part * panels.width * depth.count();
-        const float* const b =
-            frame.operand(1) + form.b_items.at(first % per_part / panels.count) + column * form.b_column_stride;
-        int64_t room[kDepthAtOnce];
-        for_each_block({0, depth.count()}, kDepthAtOnce, [&](Range k) {
-          panels.kernels.pack_panels(out + k.first * panels.width, panels.width * depth.count(), panels.width, b,
-                                     depth.range(k.first, k.size(), room), form.b_column_stride, k.size(),
-                                     std::min(run * panels.width, form.columns - column));
-        });
-      }
-    });
-  });
+  const Packer packer(form, panels, setting);
+  return make_job([=](const Frame& frame) { packer.run(frame, form, panels, frame.operand(2), false); });
 }
 
 class ProductJob final : public Job {
@@ -63,7 +23,9 @@ class ProductJob final : public Job {
         panels_(form_, setting.kernels),
         finish_(FinishOperands::of(step)),
         blocking_(form_, panels_, setting, step.has_packed_weights, !finish_, !step.epilogue),
-        packed_starts_(packed_part_starts(form_, panels_)),
+        packer_(form_, panels_, setting),
+        streams_(step, form_, !finish_),
+
         sums_over_batch_(step.sums_over_batch) {
     for (ProductForm::Part& part : form_.parts) {
       for (Offsets* offsets : {&part.a_rows, &part.a_depth, &part.b_depth, &part.c_rows}) offsets->tabulate();
@@ -74,30 +36,48 @@ class ProductJob final : public Job {
     }
     output_size_ = element_count(step.shape());
     summing_tasks_ = task_count(setting, 0.3 * static_cast<double>(output_size_ * blocking_.depth_shares));
-    workspace_bytes = partial_sums_at_ + byte_size(DType::Float32, (blocking_.depth_shares - 1) * output_size_);
+    packed_b_at_ =
+        round_up(partial_sums_at_ + byte_size(DType::Float32, (blocking_.depth_shares - 1) * output_size_), 64);
+    workspace_bytes =
+        packed_b_at_ + (blocking_.b_source == Source::PackedTogether ? byte_size(DType::Float32, packer_.floats()) : 0);
     lay_out_scratch(step, setting);
   }
 
   void run(const Frame& frame) const override {
-    const float* a = frame.operand(0);
+    Matrices matrices{frame.operand(0), frame.operand(1), false};
     if (const auto& padding = form_.padding) {
       auto* const padded = reinterpret_cast<float*>(frame.workspace);
-      frame.for_each_range(
-          padding->batch * padding->height, padding_tasks_,
-          [&](int64_t first, int64_t end, std::byte*) { padding->fill(panels_.kernels, a, padded, first, end); });
-      a = padded;
+      frame.for_each_range(padding->batch * padding->height, padding_tasks_,
+                           [&](int64_t first, int64_t end, std::byte*) {
+                             padding->fill(panels_.kernels, frame.operand(0), padded, first, end);
+                           });
+      matrices.a = padded;
     }
+    if (blocking_.b_source == Source::PackedTogether) {
+      auto* const packed = reinterpret_cast<float*>(frame.workspace + packed_b_at_);
+      const bool has_plain_rows = form_.parts[0].a_depth.stride() && form_.parts[0].bands.empty();
+      matrices.skips_zero_rows = packer_.run(frame, form_, panels_, packed, blocking_.keeps_a && has_plain_rows);
+      matrices.b = packed;
+    }
+    if (blocking_.keeps_a)
+      frame.for_each_scratch([&](std::byte* scratch) { Strips::contents(scratch + room_.a).owner = -1; });
     const int64_t tasks = form_.c_items.count() * std::ssize(form_.parts) * blocking_.row_shares *
                           blocking_.column_shares * blocking_.depth_shares;
     frame.for_each_range(tasks, blocking_.is_serial ? 1 : kMostTasks,
                          [&](int64_t first, int64_t end, std::byte* scratch) {
-                           for (int64_t task = first; task < end; ++task) run_task(frame, a, task, scratch);
+                           for (int64_t task = first; task < end; ++task) run_task(frame, matrices, task, scratch);
                          });
     if (blocking_.depth_shares > 1) add_partial_sums(frame);
   }
 
  private:
   static constexpr int64_t kMostTasks = 4096;
+
+  // What the tasks multiply, once it is padded and packed.
+  struct Matrices {
+    const float *a, *b;
+    bool skips_zero_rows;  // Only if b is finite, as zero times infinity is NaN.
+  };
 
   // One task's matrices and scratch memory.
   struct Task {
@@ -109,6 +89,7 @@ class ProductJob final : public Job {
     float* c;
     Finish finish;
     Range depth;
+    bool skips_zero_rows, has_packed_a = false;
 
     template <class Element>
     Element* room(int64_t offset) const {
@@ -121,14 +102,7 @@ class ProductJob final : public Job {
     const auto take = [&](int64_t bytes) { return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64)); };
     room_ = {take(rows * 8), take(rows * 8), take(depth * 8), take(depth * 8)};
     if (blocking_.b_source == Source::PackedPerBlock) room_.b = take(depth * columns * 4);
-    if (blocking_.packs_a) {
-      const int64_t strip_rows = panels_.tile_rows;
-      // The gap takes the overhang of packing, and keeps the strips out of each other's cache sets.
-      a_stride_ = (ceil_div(strip_rows * depth + kMaxWidth, 16) | 1) * 16;
-      room_.a = take(rows / strip_rows * a_stride_ * 4);
-      (packed_a_rows_ = Offsets({{rows / strip_rows, a_stride_}, {strip_rows, 1}})).tabulate();
-      (packed_a_depth_ = Offsets({{depth, strip_rows}})).tabulate();
-    }
+    if (blocking_.packs_a) room_.a = take(strips_.emplace(blocking_, panels_).bytes());
     if (finish_) return;
     sums_stride_ = std::min(columns, form_.columns);
     sums_rows_count_ = form_.depth() > depth ? blocking_.span_rows : rows;
@@ -137,6 +111,9 @@ class ProductJob final : public Job {
     room_.epilogue = take(epilogue_.emplace(step, setting.kernels, sums_stride_, sums_stride_).scratch_bytes());
   }
 
+  bool b_is_packed() const {
+    return blocking_.b_source == Source::PackedBefore || blocking_.b_source == Source::PackedTogether;
+  }
   float* partial_sums(const Frame& frame, int64_t share) const {
     return reinterpret_cast<float*>(frame.workspace + partial_sums_at_) + (share - 1) * output_size_;
   }
@@ -150,7 +127,8 @@ class ProductJob final : public Job {
     });
   }
 
-  void run_task(const Frame& frame, const float* a, int64_t number, std::byte* scratch) const {
+  void run_task(const Frame& frame, const Matrices& matrices, int64_t task_number, std::byte* scratch) const {
+    int64_t number = task_number;
     const auto digit = [&](int64_t base) { return base == 1 ? 0 : std::exchange(number, number / base) % base; };
     // Neighbouring tasks, which one thread takes, share their rows; and a thread's parts differ in cost, not its rows.
     const int64_t part_index = digit(std::ssize(form_.parts)), column_share = digit(blocking_.column_shares),
@@ -165,14 +143,19 @@ class ProductJob final : public Job {
               part,
               scratch,
               item,
-              a + form_.a_items.at(item),
-              frame.operand(1),
+              matrices.a + form_.a_items.at(item),
+              matrices.b,
               nullptr,
               {},
-              share_of(part.a_depth.count(), 1, blocking_.depth_shares, depth_share)};
-    task.b += blocking_.b_source == Source::PackedBefore
-                  ? packed_starts_[part_index] + item * panels_.count * panels_.width * part.b_depth.count()
-                  : form_.b_items.at(item);
+              share_of(part.a_depth.count(), kRun, blocking_.depth_shares, depth_share),
+              matrices.skips_zero_rows};
+
+    if (blocking_.keeps_a) {
+      const int64_t first_with_rows = task_number - column_share * std::ssize(form_.parts);
+      task.has_packed_a = std::exchange(Strips::contents(scratch + room_.a).owner, first_with_rows) == first_with_rows;
+    }
+    task.b += b_is_packed() ? packer_.start_of(part_index) + item * panels_.count * panels_.width * part.b_depth.count()
+                            : form_.b_items.at(item);
     if (finish_) {
       const int64_t start = form_.c_items.at(item);
       const auto operand = [&](int index, int64_t offset) {
@@ -186,6 +169,7 @@ class ProductJob final : public Job {
     for_each_block(rows, blocking_.span_rows, [&](Range span) {
       for_each_block(columns, blocking_.block_columns, [&](Range n) {
         for_each_block(task.depth, blocking_.block_depth, [&](Range k) { run_span(task, span, n, k); });
+        task.has_packed_a = blocking_.keeps_a;
       });
     });
   }
@@ -198,7 +182,6 @@ class ProductJob final : public Job {
     const int64_t panel_stride = place_b(task, n, k, block);
     for_each_block(span, blocking_.block_rows, [&](Range m) {
       block.rows = m.size();
-      place_a(task, m, a_depth, block);
       if (epilogue_) {
         block.c = task.room<float>(room_.sums) + (m.first - span.first) % sums_rows_count_ * sums_stride_;
         block.c_rows = sums_rows_.range(0, m.size(), nullptr);
@@ -206,6 +189,7 @@ class ProductJob final : public Job {
         block.c = task.c + n.first;
         block.c_rows = part.c_rows.range(m.first, m.size(), task.room<int64_t>(room_.c_rows));
       }
+      const int64_t live = place_a(task, m, k, a_depth, block);
       block.finish = shifted(is_last ? task.finish : Finish{task.finish.addend}, n.first);
       if (!is_first) block.finish.addend = block.c;
       if (form_.is_channelwise) {
@@ -214,7 +198,8 @@ class ProductJob final : public Job {
         return panels_.kernels.channelwise(block);
       }
       if (part.bands.empty())
-        panels_.multiply(block, n.size(), panel_stride);
+        multiply_live_rows(block, live, n.size(), panel_stride, streams_.past(task.frame, m, n, k),
+                           is_first || is_last);
       else
         multiply_bands(part.bands, block, {m, k}, n.size(), panel_stride, is_first || is_last);
       if (epilogue_ && is_last) {
@@ -222,6 +207,19 @@ class ProductJob final : public Job {
                        m.size(), n.first, n.size(), task.room<std::byte>(room_.epilogue));
       }
     });
+  }
+
+  // The rows of zeros, which come last, are only finished.
+  void multiply_live_rows(Block block, int64_t live, int64_t columns, int64_t panel_stride, Lookahead lookahead,
+                          bool must_store) const {
+    const int64_t zero_rows = block.rows - live;
+    block.rows = live;
+    if (live > 0) panels_.multiply(block, columns, panel_stride, &lookahead);
+    if (zero_rows == 0 || !must_store) return;
+    block.c_rows += live;
+    block.rows = zero_rows;
+    block.depth = 0;
+    panels_.multiply(block, columns, panel_stride);
   }
 
   // Panel by panel, so that each is fetched once for all the bands. With `must_store`, even a band with no work does.
@@ -240,6 +238,9 @@ class ProductJob final : public Job {
         block.finish = shifted(block.finish, column);
         block.rows = m.size();
         block.depth = k.size();
+        if ((m.first - extent.rows.first) % panels_.tile_rows != 0)
+          block.reading = std::min(block.reading, Reading::Runs);
+        if (k.first % kRun != 0) block.reading = Reading::Elements;
         panels_.multiply(block, std::min(panels_.width, columns - column), panel_stride);
       }
     }
@@ -248,7 +249,7 @@ class ProductJob final : public Job {
   // Points the block at its first panel, and returns the distance to the next.
   int64_t place_b(const Task& task, Range n, Range k, Block& block) const {
     const Offsets& depth = task.part.b_depth;
-    if (blocking_.b_source == Source::PackedBefore) {
+    if (b_is_packed()) {
       block.b = task.b + n.first * depth.count() + k.first * panels_.width;
       return panels_.width * depth.count();
     }
@@ -265,32 +266,37 @@ class ProductJob final : public Job {
     return panels_.width * k.size();
   }
 
-  void place_a(const Task& task, Range m, const int64_t* depth, Block& block) const {
+  // Returns how many of the block's rows, which come first, may be other than zeros.
+  int64_t place_a(const Task& task, Range m, Range k, const int64_t* depth, Block& block) const {
     block.a = task.a;
     block.a_rows = task.part.a_rows.range(m.first, m.size(), task.room<int64_t>(room_.a_rows));
     block.a_depth = depth;
-    if (!blocking_.packs_a) return;
-    float* const packed = task.room<float>(room_.a);
-    panels_.kernels.pack_strips(packed, a_stride_, panels_.tile_rows, task.a, block.a_rows, depth, m.size(),
-                                block.depth);
-    block.a = packed;
-    block.a_rows = packed_a_rows_.range(0, m.size(), nullptr);
-    block.a_depth = packed_a_depth_.range(0, block.depth, nullptr);
+    block.reading = task.part.a_depth.has_runs() ? Reading::Runs : Reading::Elements;
+    if (!strips_) return m.size();
+    std::byte* const memory = task.room<std::byte>(room_.a);
+    if (!task.skips_zero_rows)
+      strips_->keep_order(m.size(), memory);
+    else if (!task.has_packed_a && k.first == 0)
+      strips_->put_zero_rows_last(task.a, task.part.a_rows, m, task.part.a_depth, memory);
+    strips_->place(block, (k.first - task.depth.first) / blocking_.block_depth, !task.has_packed_a, memory);
+    return Strips::contents(memory).live_rows;
   }
 
   ProductForm form_;
   Panels panels_;
   std::optional<FinishOperands> finish_;  // Without it, the epilogue is a map.
   Blocking blocking_;
-  Ints packed_starts_;
+  Packer packer_;
+  RowStreams streams_;
   bool sums_over_batch_;
   std::optional<BlockEpilogue> epilogue_;
-  Offsets packed_a_rows_, packed_a_depth_, sums_rows_;
+  std::optional<Strips> strips_;
+  Offsets sums_rows_;
   struct {
     int64_t a_rows, c_rows, a_depth, b_depth, a = 0, b = 0, sums = 0, epilogue = 0;
   } room_{};  // Offsets into a thread's scratch memory.
-  int64_t a_stride_ = 0, sums_stride_ = 0, sums_rows_count_ = 1, output_size_;
-  int64_t partial_sums_at_ = 0, padding_tasks_ = 1, summing_tasks_;
+  int64_t sums_stride_ = 0, sums_rows_count_ = 1, output_size_;
+  int64_t partial_sums_at_ = 0, packed_b_at_, padding_tasks_ = 1, summing_tasks_;
 };
 
 }  // namespace
@@ -300,7 +306,7 @@ JobPtr product_job(const Step& step, const Setting& setting) {
     return winograd_job(step, setting);
   if (step.packs_weights) return pack_job(step, setting);
   if (JobPtr skinny = skinny_product_job(step, setting)) return skinny;
-  return std::make_unique<ProductJob>(step, setting);
+  return skipping_zeros(std::make_unique<ProductJob>(step, setting), step, setting);
 }
 
 bool takes_epilogue(const Step& product, const Setting& setting) {

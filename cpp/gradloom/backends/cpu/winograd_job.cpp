@@ -103,6 +103,7 @@ class WinogradJob final : public Job {
     float* const sums = inputs + points_ * input_stride_;
     Block block{.a_rows = input_rows_.data(),
                 .a_depth = depth_.data(),
+                .reading = Reading::Runs,
                 .b_stride = panels_.width,
                 .c_rows = sums_rows_.data(),
                 .rows = count,

@@ -1,8 +1,11 @@
 // Compiled once per instruction set; GRADLOOM_ISA names it.
 #include "gradloom/backends/cpu/isa/maps.h"
+#include "gradloom/backends/cpu/isa/packing.h"
 #include "gradloom/backends/cpu/isa/pools.h"
 #include "gradloom/backends/cpu/isa/products.h"
 #include "gradloom/backends/cpu/isa/rows.h"
+#include "gradloom/backends/cpu/isa/skinny.h"
+#include "gradloom/backends/cpu/isa/sparse.h"
 #include "gradloom/backends/cpu/isa/winograd.h"
 
 #define QUOTE(name) #name
@@ -15,7 +18,11 @@ template <int kVectors, int kRows = kTileRows[kVectors - 1]>
 constexpr void add_tiles(Kernels& kernels) {
   if constexpr (kRows > 0) {
     kernels.tile_rows[kVectors - 1] = kTileRows[kVectors - 1];
-    kernels.tile[kVectors - 1][kRows - 1] = tile<kRows, kVectors>;
+    kernels.tile[kVectors - 1][kRows - 1] = tile<Reading::Elements, kRows, kVectors>;
+    if constexpr (kRows == kTileRows[kVectors - 1]) {
+      kernels.tile_of_runs[kVectors - 1] = tile<Reading::Runs, kRows, kVectors>;
+      kernels.tile_of_strips[kVectors - 1] = tile<Reading::Strips, kRows, kVectors>;
+    }
     add_tiles<kVectors, kRows - 1>(kernels);
   } else if constexpr (kVectors < kMaxTileVectors) {
     add_tiles<kVectors + 1>(kernels);
@@ -32,6 +39,10 @@ constexpr Kernels all_kernels() {
                   .skinny_by_dots = skinny_by_dots,
                   .pack_panels = pack_panels,
                   .pack_strips = pack_strips,
+                  .find_live_rows = find_live_rows,
+                  .sparse_vectors = kSparseVectors,
+                  .list_nonzeros = list_nonzeros,
+                  .sparse_rows = sparse_rows,
                   .winograd = {{winograd_filter<2>, winograd_input<2>, winograd_output<2>},
                                {winograd_filter<4>, winograd_input<4>, winograd_output<4>}},
                   .float_maps = kFloatMaps,

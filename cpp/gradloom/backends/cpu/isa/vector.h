@@ -132,6 +132,17 @@ INLINE bool any_lane(IntVec mask) {
 #endif
 }
 
+// Bit i is set if lane i is.
+INLINE uint32_t lane_bits(IntVec mask) {
+#if defined(WITH_AVX512)
+  return _mm512_movepi32_mask(reinterpret_cast<__m512i>(mask));
+#elif defined(WITH_AVX2)
+  return _mm256_movemask_ps(from_bits(mask));
+#else
+  return fold_lanes(mask & (1 << lane_numbers(Lanes())), [](IntVec a, IntVec b) INLINED { return a | b; });
+#endif
+}
+
 template <size_t kDistance, size_t... kLane>
 INLINE void exchange_blocks(Vec& a, Vec& b, std::index_sequence<kLane...>) {
   const Vec low = __builtin_shufflevector(a, b, (kLane & kDistance ? kLane - kDistance + kWidth : kLane)...);
