@@ -169,18 +169,30 @@ def test_closing_a_context_that_other_threads_are_running(ctx):
         future.result()
 
 
-@pytest.mark.parametrize("output", ["x @ x", "gl.numpy_op(np.abs)(x @ x)"])
-def test_exit_while_a_daemon_thread_runs_a_graph(output):
+@pytest.mark.parametrize(
+    "work",
+    [
+        "ctx.graph(x @ x).run()",
+        "ctx.graph(gl.numpy_op(napping(np.abs))(x @ x)).run()",
+        "ctx.graph(y).run({y: SlowData()})",
+        "gl.grad(gl.sum(gl.custom_op(lambda x: x * 2, napping(lambda g, y, x: g))(x)), x)",
+    ],
+)
+def test_exit_while_a_daemon_thread_is_at_work(work):
     script = f"""
-import threading
-x, running = gl.Context(threads=2).param(np.ones((50, 50))), threading.Event()
-graph = x.context.graph({output})
+import threading, time
+ctx, running = gl.Context(threads=2), threading.Event()
+x, y = ctx.param(np.ones((50, 50))), ctx.input(3)
+def napping(function):
+    return lambda *arguments, **_: running.set() or time.sleep(0.002) or function(*arguments)
+class SlowData:
+    __array__ = napping(lambda *_: np.ones(3))
 def work():
     while True:
-        graph.run()
+        {work}
         running.set()
 threading.Thread(target=work, daemon=True).start()
-print(running.wait())
+print(running.wait(60))
 """
     assert run_script(script) == ["True"]
 

@@ -73,7 +73,7 @@ class PythonPeer {
   template <class Result = void, class... Arguments>
   Result call(const char* method, Arguments... arguments) const {
     const py::gil_scoped_acquire gil;
-    return object_->attr(method)(arguments...).template cast<Result>();
+    return call_python(object_->attr(method), py::make_tuple(arguments...)).template cast<Result>();
   }
 
  private:

@@ -15,18 +15,31 @@ namespace gradloom::bindings {
 
 namespace py = pybind11;
 
-// Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which would abort the
-// process in a destructor. Such a thread sleeps here until the process is gone.
+// Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack. That would abort the
+// process in a destructor, or free Python objects without the GIL. So such a thread sleeps here until the process is
+// gone. `call` is one call of Python's C API, and holds no object of its own.
+template <class Call>
+auto parked_at_shutdown(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+// Any Python code may give up the GIL, so it is called through this.
+inline py::object call_python(py::handle function, const py::tuple& arguments) {
+  PyObject* const result = parked_at_shutdown([&] { return PyObject_Call(function.ptr(), arguments.ptr(), nullptr); });
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 class ReleasedGil {
  public:
   ReleasedGil() : state_(PyEval_SaveThread()) {}
   ReleasedGil(const ReleasedGil&) = delete;
   ~ReleasedGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) pause();
-    }
+    parked_at_shutdown([&] { PyEval_RestoreThread(state_); });
   }
 
  private:
@@ -53,6 +66,10 @@ py::object buffer_to_python(const Buffer& buffer);
 }  // namespace gradloom::bindings
 
 namespace pybind11::detail {
+
+template <class Number, uint32_t kInPlace>
+struct type_caster<gradloom::ShortVector<Number, kInPlace>>
+    : list_caster<gradloom::ShortVector<Number, kInPlace>, Number> {};
 
 // Dtypes cross as their names, and scalars as Python numbers.
 template <>

@@ -36,8 +36,8 @@ py::object run(Runner& runner, const py::dict& feeds, const py::function& conver
   fed.reserve(feeds.size());
   for (const auto& [key, value] : feeds) {
     const Tensor leaf = fed_leaf(runner, key);
-    const auto array =
-        is_array_of(value, leaf.type()) ? py::reinterpret_borrow<py::array>(value) : py::array(convert(value, leaf));
+    const auto array = is_array_of(value, leaf.type()) ? py::reinterpret_borrow<py::array>(value)
+                                                       : py::array(call_python(convert, py::make_tuple(value, leaf)));
     if (!array.is(value) && !is_array_of(array, leaf.type()))
       fail<TypeError>("run: the data for ", leaf, " has the wrong type");
     fed.push_back({leaf, array, array.data()});

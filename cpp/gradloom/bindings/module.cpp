@@ -25,7 +25,11 @@ bool is_array_of(py::handle object, const TensorType& type) {
 
 std::shared_ptr<py::object> hold(py::object object) {
   return {new py::object(std::move(object)), [](py::object* held) {
-            const py::gil_scoped_acquire gil;
+            parked_at_shutdown([&] {
+              const PyGILState_STATE state = PyGILState_Ensure();
+              Py_XDECREF(held->release().ptr());
+              PyGILState_Release(state);
+            });
             delete held;
           }};
 }

@@ -7,11 +7,11 @@ namespace {
 Tensor python_gradient(const std::string& name, const Tensor& value, const Tensors& arguments,
                        std::optional<py::function> rule) {
   if (!rule) return custom_gradient(name, value, arguments, {});
-  return custom_gradient(name, value, arguments,
-                         [held = hold(*rule)](const Tensor& g, const Tensor& y, const Tensors& inputs) {
-                           const py::gil_scoped_acquire gil;
-                           return (*held)(Tensor(g), Tensor(y), Tensors(inputs)).cast<Tensors>();
-                         });
+  return custom_gradient(
+      name, value, arguments, [held = hold(*rule)](const Tensor& g, const Tensor& y, const Tensors& inputs) {
+        const py::gil_scoped_acquire gil;
+        return call_python(*held, py::make_tuple(Tensor(g), Tensor(y), Tensors(inputs))).cast<Tensors>();
+      });
 }
 
 // `function` gets copies of the inputs, which it may keep, and returns an exact array.
@@ -21,10 +21,13 @@ Tensor python_call(const Tensors& inputs, const Shape& shape, DType dtype, const
   const TensorType result_type{dtype, shape};
   return host_call(inputs, result_type, [=, held = hold(function)](const std::vector<const void*>& data, void* output) {
     const py::gil_scoped_acquire gil;
-    py::list arrays;
-    for (size_t i = 0; i < data.size(); ++i)
-      arrays.append(py::array(numpy_dtype(types[i].dtype), types[i].shape, data[i]));
-    const py::array result((*held)(*arrays));
+    py::tuple arrays(data.size());
+    for (size_t i = 0; i < data.size(); ++i) {
+      py::array array = new_array(types[i]);
+      if (array.nbytes() > 0) std::memcpy(array.mutable_data(), data[i], array.nbytes());
+      arrays[i] = std::move(array);
+    }
+    const py::array result(call_python(*held, arrays));
     if (!is_array_of(result, result_type)) fail("a NumPy op must return ", result_type.dtype, show(result_type.shape));
     std::memcpy(output, result.data(), result.nbytes());
   });
