@@ -16,7 +16,7 @@ int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::ve
   std::map<int, Lifetime> lifetimes;
   int64_t lanes = 1;
   for (size_t position = 0; position < steps.size(); ++position) {
-    for (const std::vector<int>& used : {steps[position].reads(), steps[position].writes()}) {
+    for (const Indices& used : {steps[position].reads(), steps[position].writes()}) {
       for (const int buffer : used) {
         const BufferInfo& info = plan.buffers[buffer];
         if (info.place == Place::Leaf || info.place == Place::Tile || info.bytes == 0) continue;

@@ -6,6 +6,7 @@
 
 #include "gradloom/autodiff/contributions.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/core/node_map.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
@@ -14,8 +15,6 @@
 
 namespace gradloom {
 namespace {
-
-using NodeSet = std::unordered_set<const Node*>;
 
 // Marks what grad() returned. Gradient rules compare and sort, so a second derivative that finds only such ops in its
 // way is zero, and not the caller's mistake.
@@ -32,14 +31,16 @@ void check_scalar(std::string_view op, const Tensor& loss) {
 
 // The gradients of those `wanted` tensors that the scalar at the end of `order` depends on.
 std::unordered_map<const Node*, Tensor> propagate(const Tensors& order, const NodeSet& wanted) {
-  NodeSet varying = wanted;
+  NodeSet varying;
+  varying.insert(wanted.begin(), wanted.end());
   const auto varies = [&](const Tensor& tensor) { return varying.contains(tensor.node()); };
   for (const Tensor& tensor : order) {
     if (is_float(tensor.dtype()) && !tensor.op().stops_gradient && std::ranges::any_of(tensor.inputs(), varies))
       varying.insert(tensor.node());
   }
   std::unordered_map<const Node*, Tensor> found;
-  std::unordered_map<const Node*, Tensors> pending{{order.back().node(), {full_like(order.back(), 1)}}};
+  NodeMap<Tensors> pending;
+  pending[order.back().node()] = {full_like(order.back(), 1)};
   for (auto tensor = order.rbegin(); tensor != order.rend(); ++tensor) {
     const auto contributions = pending.extract(tensor->node());
     if (!contributions) continue;
@@ -59,7 +60,8 @@ std::unordered_map<const Node*, Tensor> propagate(const Tensors& order, const No
 
 // The first op on the way from `source` to the end of `order` that turns floats into integers, if all ways have one.
 Tensor find_discrete_op(const Tensors& order, const Tensor& source) {
-  NodeSet smooth{source.node()};
+  NodeSet smooth;
+  smooth.insert(source.node());
   Tensor discrete;
   for (const Tensor& tensor : order) {
     if (std::ranges::none_of(tensor.inputs(), [&](const Tensor& input) { return smooth.contains(input.node()); }))

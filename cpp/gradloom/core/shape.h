@@ -7,9 +7,10 @@
 #include <string_view>
 #include <vector>
 
+#include "gradloom/core/short_vector.h"
+
 namespace gradloom {
 
-using Ints = std::vector<int64_t>;
 using Shape = Ints;
 
 inline constexpr int64_t kMaxRank = 16;

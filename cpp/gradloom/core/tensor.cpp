@@ -1,6 +1,6 @@
 #include "gradloom/core/tensor.h"
 
-#include <unordered_set>
+#include "gradloom/core/node_map.h"
 
 namespace gradloom {
 
@@ -70,7 +70,7 @@ Tensor apply_op(const OpDef& op, Tensors inputs, Attrs attrs) {
 
 Tensors topological_order(const Tensors& roots) {
   Tensors order;
-  std::unordered_set<const Node*> seen;
+  NodeSet seen;
   std::vector<std::pair<const Tensor*, size_t>> path;
   for (const Tensor& root : roots) {
     if (seen.insert(root.node()).second) path.emplace_back(&root, 0);

@@ -27,7 +27,8 @@ Tensor take_checked(std::string_view op, const Tensor& x, const Tensor& indices,
   check_integer(op, indices);
   axis = checked_axis(op, x, axis);
   Shape shape = x.shape(), picked = three_axes(shape, axis);
-  shape.insert(shape.erase(shape.begin() + axis), indices.shape().begin(), indices.shape().end());
+  shape.erase(shape.begin() + axis);
+  shape.insert(shape.begin() + axis, indices.shape());
   check_shape(op, shape);
   picked[1] = indices.count();
   const Tensor spread = broadcast_to(reshape(astype(indices, DType::Int64), {indices.count(), 1}), picked);

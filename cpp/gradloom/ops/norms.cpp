@@ -42,7 +42,7 @@ int64_t check_trailing(std::string_view op, const Tensor& x, const Shape& traili
 
 struct BatchStatistics {
   BatchStatistics(const Tensor& x, double epsilon) : axes(first_axes(x.rank())) {
-    std::erase(axes, 1);
+    axes.erase(axes.begin() + 1);
     count = static_cast<double>(element_count(permuted(x.shape(), axes)));
     average = mean(x, axes, true);
     const Tensor centered = x - average;

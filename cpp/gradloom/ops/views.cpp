@@ -143,7 +143,7 @@ Tensor permute_dims(const Tensor& x, Ints axes) {
 Tensor moveaxis(const Tensor& x, int64_t source, int64_t destination) {
   source = checked_axis("moveaxis", x, source);
   Ints axes = first_axes(x.rank());
-  std::erase(axes, source);
+  axes.erase(axes.begin() + source);
   axes.insert(axes.begin() + checked_axis("moveaxis", x, destination), source);
   return permute_dims(x, axes);
 }

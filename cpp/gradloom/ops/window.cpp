@@ -26,7 +26,7 @@ Window::Pair spatial_pair(std::string_view op, std::string_view what, int64_t di
     if (value < least || value > kMaxWindowSetting)
       fail(op, ": ", what, " ", show(values), " must be from ", least, " to 2**30");
   }
-  return {dims == 1 ? fill : values.front(), values.back()};
+  return {dims == 1 ? fill : values[0], values.back()};
 }
 
 Window Window::of(const Attrs& attrs) {

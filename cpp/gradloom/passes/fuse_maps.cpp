@@ -71,7 +71,7 @@ class Fusion {
   // Moves producers down into their consumer, wherever nothing in between needs them.
   void sink() {
     for_each_map([&](int position) {
-      std::vector<int> producers;
+      Indices producers;
       for (int buffer : steps_[position].reads()) producers.push_back(last_write_[buffer]);
       std::ranges::sort(producers, std::greater());
       producers.erase(std::unique(producers.begin(), producers.end()), producers.end());
@@ -153,7 +153,7 @@ class Fusion {
   }
 
   static void absorb(Step& map, const Step& consumer) {
-    std::vector<int> values;
+    Indices values;
     for (Instruction instruction : consumer.code) {
       if (instruction.kind == Instruction::Kind::Load) {
         values.push_back(load(map, consumer.inputs[instruction.args[0]], map.outputs.size()));

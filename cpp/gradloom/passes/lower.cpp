@@ -2,6 +2,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "gradloom/core/node_map.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/passes/ordering.h"
 #include "gradloom/passes/passes.h"
@@ -38,9 +39,12 @@ class Lowering {
  public:
   explicit Lowering(const Graph& graph) : is_invariant_(invariant_leaves(graph)) {
     const Tensors nodes = topological_order(graph.roots());
+    values_.reserve(nodes.size());
+    schedule_.steps.reserve(nodes.size());
+    schedule_.buffers.reserve(nodes.size());
     for (const Tensor& node : nodes) arrange_weights(node);
     for (const Tensor& node : nodes) lower(node);
-    std::vector<int> wanted;
+    Indices wanted;
     for (const Tensor& output : graph.outputs) {
       schedule_.outputs.push_back(owned_row_major(output));
       wanted.push_back(schedule_.outputs.back().buffer);
@@ -150,6 +154,8 @@ class Lowering {
   Operand lower_elementwise(const Tensor& node) {
     const Operand result = new_operand(node.type(), preferred_order(node));
     Step step{.outputs = {result}, .name = node.name()};
+    step.inputs.reserve(node.inputs().size());
+    step.code.reserve(node.inputs().size() + 1);
     Instruction instruction{.kind = Instruction::Kind::Apply, .dtype = node.dtype(), .op = &node.op()};
     for (const Tensor& input : node.inputs()) instruction.args.push_back(fetch(step, value_of(input)));
     step.results = {{static_cast<int>(step.code.size())}};
@@ -244,7 +250,7 @@ class Lowering {
 
   std::function<bool(const Tensor&)> is_invariant_;
   Schedule schedule_;
-  std::unordered_map<const Node*, Value> values_;
+  NodeMap<Value> values_;
   std::unordered_map<const Storage*, int> leaf_buffers_;
   std::map<std::pair<const Node*, Ints>, Operand> copies_;
 };

@@ -3,12 +3,12 @@
 namespace gradloom {
 namespace {
 
-using Lists = std::vector<std::vector<int>>;
+using Lists = std::vector<Indices>;
 
 // The steps reached from the writers of `wanted`. Nodes from `step_count` on stand for whole buffers, which keeps the
 // edges linear in number when a buffer has many writers and many readers.
-std::vector<int> depth_first(const Lists& needs, const std::vector<int>& wanted, int step_count) {
-  std::vector<int> order;
+Indices depth_first(const Lists& needs, const Indices& wanted, int step_count) {
+  Indices order;
   std::vector<bool> seen(needs.size());
   std::vector<std::pair<int, size_t>> path;
   const auto enter = [&](int node) {
@@ -32,7 +32,7 @@ std::vector<int> depth_first(const Lists& needs, const std::vector<int>& wanted,
 
 }  // namespace
 
-void order_steps(Schedule& schedule, const std::vector<int>& wanted) {
+void order_steps(Schedule& schedule, const Indices& wanted) {
   const int step_count = static_cast<int>(schedule.steps.size());
   const auto is_leaf = [&](int buffer) { return schedule.buffers[buffer].place == Place::Leaf; };
   Lists needs(step_count + schedule.buffers.size());
@@ -50,6 +50,7 @@ void order_steps(Schedule& schedule, const std::vector<int>& wanted) {
     }
   }
   std::vector<Step> ordered;
+  ordered.reserve(step_count);
   for (int step : depth_first(needs, wanted, step_count)) ordered.push_back(std::move(schedule.steps[step]));
   schedule.steps = std::move(ordered);
 }

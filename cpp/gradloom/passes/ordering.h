@@ -7,6 +7,6 @@ namespace gradloom {
 
 // Keeps the steps that the `wanted` buffers need, depth first, so that a value is used soon after it is made. A step
 // that writes a leaf follows every step that reads it.
-void order_steps(Schedule& schedule, const std::vector<int>& wanted);
+void order_steps(Schedule& schedule, const Indices& wanted);
 
 }  // namespace gradloom

@@ -1,17 +1,18 @@
 #include "gradloom/passes/rewrite.h"
 
 #include <algorithm>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "gradloom/core/leaves.h"
+#include "gradloom/core/node_map.h"
 
 namespace gradloom {
 
 Graph rewritten(const Graph& graph, const Rewrite& rewrite) {
-  std::unordered_map<const Node*, Tensor> replacements;
+  NodeMap<Tensor> replacements;
   for (const Tensor& original : topological_order(graph.roots())) {
     Tensors inputs;
+    inputs.reserve(original.inputs().size());
     for (const Tensor& input : original.inputs()) inputs.push_back(replacements.at(input.node()));
     Tensor rebuilt = original;
     if (!std::ranges::equal(inputs, original.inputs(), {}, &Tensor::node, &Tensor::node)) {

@@ -2,6 +2,7 @@
 #include <bit>
 #include <unordered_set>
 
+#include "gradloom/core/node_map.h"
 #include "gradloom/core/random.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/sources.h"
@@ -64,7 +65,7 @@ class Simplifier {
     return simplified(apply_op(tensor.op(), std::move(inputs), tensor.attrs()));
   }
 
-  std::unordered_set<Tensor, ValueHash, SameValue> values_;
+  Pooled<std::pmr::unordered_set<Tensor, ValueHash, SameValue>> values_;
 };
 
 }  // namespace

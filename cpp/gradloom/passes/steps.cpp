@@ -26,8 +26,8 @@ std::string Step::label() const {
   return name.empty() ? joined : text(joined, " \"", name, '"');
 }
 
-std::vector<int> Step::reads() const {
-  std::vector<int> buffers;
+Indices Step::reads() const {
+  Indices buffers;
   for (const Operand& input : inputs) buffers.push_back(input.buffer);
   if (packs_weights) buffers.erase(buffers.begin());
   if (!epilogue) return buffers;
@@ -37,8 +37,8 @@ std::vector<int> Step::reads() const {
   return buffers;
 }
 
-std::vector<int> Step::writes() const {
-  std::vector<int> buffers;
+Indices Step::writes() const {
+  Indices buffers;
   for (const Operand& output : epilogue ? epilogue->outputs : outputs) buffers.push_back(output.buffer);
   return buffers;
 }

@@ -38,7 +38,7 @@ struct Instruction {
   enum class Kind { Load, Constant, Apply };
   Kind kind;
   DType dtype;                // The value is rounded to it.
-  std::vector<int> args{};    // Load: the input's index. Apply: earlier values.
+  Indices args{};             // Load: the input's index. Apply: earlier values.
   const OpDef* op = nullptr;  // Apply.
   Scalar constant{};
 };
@@ -79,8 +79,8 @@ struct Step {
   std::string label() const;
 
   // These include the epilogue's operands, but not the tile between the two.
-  std::vector<int> reads() const;
-  std::vector<int> writes() const;
+  Indices reads() const;
+  Indices writes() const;
 };
 
 // Steps that run together on one slice of the batch after another, so that the values between them stay in cache.

@@ -65,7 +65,7 @@ void verify(const Schedule& schedule, std::string_view after) {
   std::vector<bool> is_written(schedule.buffers.size()), is_read(schedule.buffers.size());
   for (const Step& step : schedule.steps) {
     const char* fault = fault_in(step, schedule);
-    const std::vector<int> reads = step.reads();
+    const Indices reads = step.reads();
     for (int buffer : reads) {
       const BufferInfo& info = schedule.buffers[buffer];
       if (info.place == Place::Leaf && is_written[buffer]) fault = "reads a leaf that has been replaced";

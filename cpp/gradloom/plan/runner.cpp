@@ -9,7 +9,7 @@
 namespace gradloom {
 namespace {
 
-std::set<int> leaves_among(const Plan& plan, const std::vector<Step>& steps, std::vector<int> (Step::*used)() const) {
+std::set<int> leaves_among(const Plan& plan, const std::vector<Step>& steps, Indices (Step::*used)() const) {
   std::set<int> leaves;
   for (const Step& step : steps) {
     for (int buffer : (step.*used)()) {

@@ -15,7 +15,7 @@ bool is_named(const Instruction& instruction, std::string_view name) {
 
 // Marks the float32 products whose only use is one sum or difference, which then becomes a multiply-add.
 std::vector<bool> absorbed_products(const Step& map) {
-  std::vector<int> uses(map.code.size());
+  Indices uses(map.code.size());
   for (const Instruction& instruction : map.code) {
     if (instruction.kind != Instruction::Kind::Apply) continue;
     for (int arg : instruction.args) ++uses[arg];
@@ -67,7 +67,7 @@ MapProgram::MapProgram(const Step& map, const Kernels& kernels, int64_t tile_row
     input.value = add_value(input.dtype, input.is_uniform);
   }
   const std::vector<bool> is_absorbed = absorbed_products(map);
-  std::vector<int> values;
+  Indices values;
   for (int index = 0; index < std::ssize(map.code); ++index)
     values.push_back(is_absorbed[index] ? -1 : compile(map, index, values, is_absorbed));
   for (size_t i = 0; i < map.outputs.size(); ++i) {
@@ -97,7 +97,7 @@ int MapProgram::add_value(DType dtype, bool is_uniform) {
   return static_cast<int>(dtypes_.size()) - 1;
 }
 
-int MapProgram::add_call(MapFunction function, DType dtype, const std::vector<int>& args, const OpDef* formula) {
+int MapProgram::add_call(MapFunction function, DType dtype, const Indices& args, const OpDef* formula) {
   const int value = add_value(dtype, std::ranges::all_of(args, [&](int arg) { return is_uniform_[arg]; }));
   calls_.push_back({function, formula, {args[0], args[std::min<size_t>(1, args.size() - 1)], args.back()}, value});
   return value;
@@ -120,8 +120,7 @@ int MapProgram::converted(int value, DType dtype) {
   return source == DType::Bool ? value : rounded(value, dtype);
 }
 
-int MapProgram::compile(const Step& map, int index, const std::vector<int>& values,
-                        const std::vector<bool>& is_absorbed) {
+int MapProgram::compile(const Step& map, int index, const Indices& values, const std::vector<bool>& is_absorbed) {
   const Instruction& instruction = map.code[index];
   const DType dtype = instruction.dtype;
   if (instruction.kind == Instruction::Kind::Load) return inputs_[instruction.args[0]].value;
@@ -131,13 +130,13 @@ int MapProgram::compile(const Step& map, int index, const std::vector<int>& valu
   cycles_ += is_cheap(name) ? 0.15 : 1;
   if (instruction.op == &kCast) return converted(values[instruction.args[0]], dtype);
 
-  std::vector<int> args;
+  Indices args;
   for (size_t i = 0; i < instruction.args.size(); ++i) {
     if (!is_absorbed[instruction.args[i]]) {
       args.push_back(values[instruction.args[i]]);
       continue;
     }
-    const std::vector<int>& factors = map.code[instruction.args[i]].args;
+    const Indices& factors = map.code[instruction.args[i]].args;
     const char* form = name == "add" ? "a * b + c" : i == 0 ? "a * b - c" : "c - a * b";
     return add_call(find_named(kernels_.float_maps, form), dtype,
                     {values[factors[0]], values[factors[1]], values[instruction.args[1 - i]]});
@@ -157,11 +156,11 @@ int MapProgram::compile(const Step& map, int index, const std::vector<int>& valu
 }
 
 // A choice between floats that a comparison of floats decides is one loop, in the forms that clip and leaky ReLU have.
-int MapProgram::compile_choice(const Step& map, const Instruction& where, const std::vector<int>& values) {
+int MapProgram::compile_choice(const Step& map, const Instruction& where, const Indices& values) {
   const Instruction& test = map.code[where.args[0]];
   if (!is_named(test, "less") || !is_float(map.code[test.args[0]].dtype)) return -1;
   const int low = test.args[0], high = test.args[1], chosen = where.args[1], other = where.args[2];
-  const auto call = [&](const char* form, const std::vector<int>& args) {
+  const auto call = [&](const char* form, const Indices& args) {
     return add_call(find_named(kernels_.float_maps, form), where.dtype, args);
   };
   if (chosen == high && other == low) return call("a < b ? b : a", {values[low], values[high]});
@@ -204,7 +203,7 @@ void MapProgram::drop_unused_calls() {
 
 void MapProgram::assign_slots(const Step& map) {
   const int end = static_cast<int>(calls_.size());
-  std::vector<int> last_use(dtypes_.size(), -1);
+  Indices last_use(dtypes_.size(), -1);
   for (int i = 0; i < end; ++i) {
     for (int arg : calls_[i].args) last_use[arg] = i;
   }
@@ -228,7 +227,7 @@ void MapProgram::assign_slots(const Step& map) {
     }
   }
 
-  std::vector<int> free_slots, slot_of(dtypes_.size(), -1);
+  Indices free_slots, slot_of(dtypes_.size(), -1);
   for (int i = 0; i < end; ++i) {
     Call& call = calls_[i];
     // A result can overwrite an operand only if their elements coincide.

@@ -70,11 +70,11 @@ class MapProgram {
   };
 
   int add_value(DType dtype, bool is_uniform);
-  int add_call(MapFunction function, DType dtype, const std::vector<int>& args, const OpDef* formula = nullptr);
+  int add_call(MapFunction function, DType dtype, const Indices& args, const OpDef* formula = nullptr);
   int rounded(int value, DType dtype);
   int converted(int value, DType dtype);
-  int compile(const Step& map, int index, const std::vector<int>& values, const std::vector<bool>& is_absorbed);
-  int compile_choice(const Step& map, const Instruction& where, const std::vector<int>& values);
+  int compile(const Step& map, int index, const Indices& values, const std::vector<bool>& is_absorbed);
+  int compile_choice(const Step& map, const Instruction& where, const Indices& values);
   void skip_conversions(Access& output) const;
   void drop_unused_calls();
   void assign_slots(const Step& map);
