@@ -101,7 +101,7 @@ def _pools():
         yield row("adaptive_avg_pool2d", [normal(*shape)], named(F, "adaptive_avg_pool2d"), {"output_size": size})
     for size in [(4, 6), (6, 4), (7, 9), (10, 2), (3, 21)]:
         yield row("adaptive_avg_pool2d", [normal(1, 2, 10, 14)], named(F, "adaptive_avg_pool2d"), {"output_size": size})
-    for size in (1, 4):
+    for size in (1, 4, 17):
         yield row("adaptive_avg_pool1d", [normal(2, 3, 19)], named(F, "adaptive_avg_pool1d"), {"output_size": size})
 
 

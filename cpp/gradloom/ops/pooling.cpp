@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "gradloom/ops/assembly.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/indexing.h"
 #include "gradloom/ops/reductions.h"
@@ -61,17 +62,27 @@ Tensor sum_pool(const Tensor& images, const Window& window, double scale) {
 
 // Averages PyTorch's uneven, overlapping windows along one axis.
 Tensor adaptive_mean(const Tensor& x, int64_t axis, int64_t count) {
+  // A few windows are read in place, with a step each. Many are gathered by one step.
+  if (count <= 16) {
+    Tensors means;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t start = i * x.size(axis) / count, end = ceil_div((i + 1) * x.size(axis), count);
+      means.push_back(mean(slice(x, axis, start, end - start), Ints{axis}, true));
+    }
+    return concat(means, axis);
+  }
   const auto size = static_cast<double>(x.size(axis)), windows = static_cast<double>(count);
-  const Tensor window = expand_dims(iota(x.context(), count), {1});
+  const Tensor window = iota(x.context(), count);
   const Tensor start = binary("floor_divide", window * size, windows);
   const Tensor end = binary("floor_divide", (window + 1) * size + (windows - 1), windows);
   // Windows start up to (count - gcd) / count past a whole position.
   const int64_t longest = ceil_div(x.size(axis) + count - std::gcd(x.size(axis), count), count);
-  const Tensor position = start + iota(x.context(), longest);
+  // Taps go outside windows, so that the sum runs over long rows.
+  const Tensor position = start + expand_dims(iota(x.context(), longest), {1});
   const Tensor picked = take(x, binary("minimum", position, end - 1), axis);
-  Shape spread{count, longest};
+  Shape spread{longest, count};
   spread.resize(picked.rank() - axis, 1);
-  return sum(where(reshape(less(position, end), spread), picked, 0), Ints{axis + 1}) /
+  return sum(where(reshape(less(position, end), spread), picked, 0), Ints{axis}) /
          along_axis(end - start, axis, x.rank());
 }
 
@@ -139,7 +150,10 @@ Tensor adaptive_avg_pool(int64_t dims, const Tensor& x, const Ints& output_size)
     const Ints kernel{height / rows, width / columns};
     images = avg_pool(2, images, kernel, {.stride = kernel});
   } else {
-    images = adaptive_mean(adaptive_mean(images, 2, rows), 3, columns);  // Height first, which copies whole rows.
+    // Channels last, so that both passes work on long rows.
+    const int64_t batch = images.size(0), channels = images.size(1);
+    images = adaptive_mean(reshape(permute_dims(images, {0, 2, 3, 1}), {batch, height, width * channels}), 1, rows);
+    images = permute_dims(adaptive_mean(reshape(images, {batch, rows, width, channels}), 2, columns), {0, 3, 1, 2});
   }
   return from_images(images, x, dims, x.dtype());
 }

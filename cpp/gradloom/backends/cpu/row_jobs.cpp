@@ -115,9 +115,8 @@ JobPtr argsort_job(const Step& step, const Setting& setting) {
 }
 
 // The indices of a gather or scatter, over (outer, picks, inner).
-struct Indices {
-  Indices(const Step& step, int64_t axis_size)
-      : op(step.kernel->name), size(axis_size), wraps(step.attrs.one("wraps")) {
+struct Picks {
+  Picks(const Step& step, int64_t axis_size) : op(step.kernel->name), size(axis_size), wraps(step.attrs.one("wraps")) {
     std::ranges::copy(step.inputs[1].layout.shape, shape.begin());
     std::ranges::copy(step.inputs[1].layout.strides, strides.begin());
   }
@@ -140,7 +139,7 @@ struct Indices {
 };
 
 template <class Item>
-[[gnu::noinline]] Item* pick_elements(const Item* source, const int64_t* index, const Indices& indices, int64_t count,
+[[gnu::noinline]] Item* pick_elements(const Item* source, const int64_t* index, const Picks& indices, int64_t count,
                                       Item* out) {
   const int64_t step = indices.strides[1];
   const auto size = static_cast<uint64_t>(indices.size);
@@ -154,11 +153,11 @@ template <class Item>
 
 template <class Item>
 JobPtr gather_job(const Step& step, const Setting& setting) {
-  const Indices given(step, step.inputs[0].layout.shape[1]);
+  const Picks given(step, step.inputs[0].layout.shape[1]);
   const double cycles = 4 + static_cast<double>(given.shape[2]) * (given.picks_whole_rows() ? 0.25 : 2);
   return range_job(setting, given.shape[0] * given.shape[1], cycles,
                    [given](const Frame& frame, int64_t first, int64_t end, std::byte*) {
-                     const Indices indices = given;
+                     const Picks indices = given;
                      const int64_t picks = indices.shape[1], inner = indices.shape[2];
                      Item* out = frame.operand<Item>(2) + first * inner;
                      for (int64_t outer = first / picks; outer * picks < end; ++outer) {
@@ -184,7 +183,7 @@ JobPtr gather_job(const Step& step, const Setting& setting) {
 // Threads own columns of the output, never updates, so that the order of each sum is fixed.
 template <class Element>
 JobPtr scatter_job(const Step& step, const Setting& setting) {
-  const Indices given(step, step.shape()[1]);
+  const Picks given(step, step.shape()[1]);
   const int64_t pieces =
       given.shape[0] >= setting.threads ? 1 : std::clamp<int64_t>(given.shape[2] / 32, 1, setting.threads);
   const MapFunction add =
@@ -192,7 +191,7 @@ JobPtr scatter_job(const Step& step, const Setting& setting) {
   const auto cycles = static_cast<double>((given.shape[1] + given.size / 4) * given.shape[2] / pieces);
   return range_job(setting, given.shape[0] * pieces, cycles,
                    [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
-                     const Indices indices = given;
+                     const Picks indices = given;
                      const int64_t picks = indices.shape[1], inner = indices.shape[2];
                      for (int64_t item = first; item < end; ++item) {
                        const int64_t outer = item / pieces, start = Frame::share_start(inner, pieces, item % pieces),

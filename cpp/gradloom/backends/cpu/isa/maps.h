@@ -47,12 +47,10 @@ constexpr Named<MapFunction> kFloatMaps[] = {{"add", CHEAP(a + b)},
                                              {"c - a * b", CHEAP(c - a * b)},
                                              {"negative", CHEAP(-a)},
                                              {"abs", CHEAP(magnitude(a))},
-                                             {"sign", FLOATS(a > 0   ? splat(1)
-                                                             : a < 0 ? splat(-1)
-                                                                     : a)},
-                                             {"floor", FLOATS(rounded_down(a))},
-                                             {"ceil", FLOATS(rounded_up(a))},
-                                             {"round", FLOATS(nearest(a))},
+                                             {"sign", CHEAP(magnitude(a) > 0 ? times_sign_of(splat(1), a) : a)},
+                                             {"floor", CHEAP(rounded_down(a))},
+                                             {"ceil", CHEAP(rounded_up(a))},
+                                             {"round", CHEAP(nearest(a))},
                                              {"trunc", FLOATS(truncated(a))},
                                              {"exp", FLOATS(exponential(a))},
                                              {"expm1", FLOATS(exponential_minus_one(a))},
@@ -326,6 +324,15 @@ void copy_floats(const Grid& from, const Grid& to, int64_t rows, int64_t columns
         for_each_vector(columns, [&](int64_t i, auto access) INLINED { access.store(out + i, access.load(in + i)); });
       else
         for_each_vector(columns, [&](int64_t i, auto access) INLINED { access.store(out + i, repeated); });
+    }
+    return;
+  }
+  if (out_step == 1 && in_step == -1 && columns >= kWidth) {
+    for (int64_t r = 0; r < rows; ++r, in += in_row, out += out_row) {
+      for (int64_t next = 0; next < columns; next += kWidth) {
+        const int64_t i = smaller(next, columns - kWidth);
+        store(out + i, swap_lanes<kWidth - 1>(load(in - i - (kWidth - 1)), Lanes()));
+      }
     }
     return;
   }
