@@ -84,3 +84,16 @@ def test_a_long_product_matches_numpy(shape, layouts, isa, monkeypatch):
             feeds = {left: sign * stored}
             np.testing.assert_allclose(finished.run(feeds), (sign * expected + c).clip(0), atol=5e-4)
         np.testing.assert_allclose(mapped.run(), abs(expected) - c, atol=5e-4)
+
+
+@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("layout", ["N", "T"])
+@pytest.mark.parametrize("rows", range(1, 10))
+def test_a_product_of_few_rows_matches_numpy(rows, layout, isa, monkeypatch):
+    monkeypatch.setenv("GRADLOOM_ISA", isa)
+    rng = np.random.default_rng(0)
+    for depth, columns, threads in [(301, 307, 2), (29, 17011, 1), (13, 2 * 16384 // rows, 2)]:
+        a, b = rng.standard_normal((rows, depth), "f"), rng.standard_normal((depth, columns), "f")
+        ctx = gl.Context(threads=threads)
+        product = stored_as(ctx, a, "N") @ stored_as(ctx, b, layout)
+        np.testing.assert_allclose(ctx.graph(product).run(), a.astype(float) @ b, atol=1e-4)

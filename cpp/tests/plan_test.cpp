@@ -14,7 +14,7 @@ struct Lifetime {
 // Counts the pairs of buffers that are wanted at the same time and share a byte, and those outside their memory.
 int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::vector<SlicedRun>& runs) {
   std::map<int, Lifetime> lifetimes;
-  int64_t lanes = 1;
+  int64_t threads = 1;
   for (size_t position = 0; position < steps.size(); ++position) {
     for (const Indices& used : {steps[position].reads(), steps[position].writes()}) {
       for (const int buffer : used) {
@@ -22,7 +22,7 @@ int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::ve
         if (info.place == Place::Leaf || info.place == Place::Tile || info.bytes == 0) continue;
         Lifetime now{position, position};
         for (const SlicedRun& run : runs) {
-          lanes = std::max(lanes, run.lanes);
+          threads = std::max(threads, run.threads);
           if (info.place == Place::Arena && position >= run.first && position < run.first + run.count)
             now = {run.first, run.first + run.count - 1};
         }
@@ -34,7 +34,7 @@ int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::ve
   int faults = 0;
   for (const auto& [i, life] : lifetimes) {
     const BufferInfo& a = plan.buffers[i];
-    const int64_t end = a.offset + a.bytes + (a.place == Place::Slice ? (lanes - 1) * plan.lane_bytes : 0);
+    const int64_t end = a.offset + a.bytes + (a.place == Place::Slice ? (threads - 1) * plan.slice_bytes : 0);
     faults += a.offset < 0 || a.offset % kBufferAlignment != 0;
     faults += end > (a.place == Place::Persistent ? plan.persistent_bytes : plan.arena_bytes);
     for (const auto& [j, other] : lifetimes) {
@@ -42,8 +42,8 @@ int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::ve
       if (i == j || (a.place == Place::Persistent) != (b.place == Place::Persistent)) continue;
       const bool coexist = life.first <= other.last && other.first <= life.last;
       faults += coexist && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
-      // The next lane's buffers may be at any point of their lives.
-      if (b.place == Place::Slice && lanes > 1) faults += b.offset + plan.lane_bytes < a.offset + a.bytes;
+      // The next thread's buffers may be at any point of their lives.
+      if (b.place == Place::Slice && threads > 1) faults += b.offset + plan.slice_bytes < a.offset + a.bytes;
     }
   }
   return faults;

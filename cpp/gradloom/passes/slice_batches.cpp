@@ -87,10 +87,10 @@ class Slicer {
     after_.push_back(std::move(step));
   }
 
-  // The lanes must get nearly equal shares, and weights must stay in cache beside a slice.
+  // The threads must get nearly equal shares, and weights must stay in cache beside a slice.
   bool is_worthwhile(const Step& step, const Cut& cut, int64_t batch) const {
-    const int64_t lanes = target_.lanes, weights = shared_bytes(step, cut);
-    if (batch < std::max<int64_t>(lanes, 2) || round_up(batch, lanes) * 8 > batch * 9) return false;
+    const int64_t threads = target_.threads, weights = shared_bytes(step, cut);
+    if (batch < std::max<int64_t>(threads, 2) || round_up(batch, threads) * 8 > batch * 9) return false;
     return weights <= target_.cache_bytes / 2;
   }
 
@@ -140,8 +140,8 @@ class Slicer {
   }
 
   // Gives each lane its own copy of a sum over the batch, and returns the step that adds the copies up.
-  Step split_sum(Operand& output) {
-    const int64_t lanes = target_.lanes, count = schedule_.buffers[output.buffer].bytes / item_size(output.dtype);
+  Step split_sum(Operand& output, int64_t lanes) {
+    const int64_t count = schedule_.buffers[output.buffer].bytes / item_size(output.dtype);
     // Each lane's copy has its own cache lines.
     Operand partial = schedule_.new_operand(output.dtype, Layout::row_major({lanes, round_up(count, 16)}));
     schedule_.buffers[partial.buffer].holds_partial_sums = true;
@@ -155,14 +155,23 @@ class Slicer {
 
   // Slices are as large as the cache allows, given that about half of a run's buffers are alive at once; and larger if
   // reading the weights anew for each would cost more.
-  int64_t slices_per_lane(const std::set<int>& private_buffers) const {
+  int64_t slices_per_thread(const std::set<int>& private_buffers) const {
     int64_t all_bytes = 1, weights = 0;
     for (int buffer : private_buffers) all_bytes += schedule_.buffers[buffer].bytes;
     for (const auto& [step, cut] : run_) {
       weights += shared_bytes(step, cut);
     }
     const int64_t slice_bytes = std::max(2 * target_.cache_bytes, 2 * weights);
-    return std::clamp<int64_t>(ceil_div(all_bytes / target_.lanes, slice_bytes), 1, batch_ / target_.lanes);
+    return std::clamp<int64_t>(ceil_div(all_bytes / target_.threads, slice_bytes), 1, batch_ / target_.threads);
+  }
+
+  // Several lanes let threads of unequal speed finish together, but each has its own partial sums.
+  int64_t lanes_per_thread(int64_t slices) const {
+    constexpr int64_t kMostLanes = 12;
+    int64_t sums = 1;
+    for (const auto& [step, cut] : run_) sums += cut.sums ? shared_bytes(step, cut) : 0;
+    const int64_t most = std::clamp<int64_t>(target_.cache_bytes / sums, 1, kMostLanes);
+    return target_.threads == 1 ? 1 : ceil_div(slices, ceil_div(slices, most));
   }
 
   std::set<int> buffers_private_to_run() const {
@@ -185,8 +194,10 @@ class Slicer {
     std::vector<Step> totals;
     if (gains_from_slicing()) {
       const std::set<int> private_buffers = buffers_private_to_run();
-      schedule_.sliced_runs.push_back({schedule_.steps.size(), run_.size(), batch_,
-                                       slices_per_lane(private_buffers) * target_.lanes, target_.lanes});
+      const int64_t wanted = slices_per_thread(private_buffers), lanes_each = lanes_per_thread(wanted),
+                    lanes = lanes_each * target_.threads;
+      const int64_t slices = std::min(ceil_div(wanted, lanes_each), batch_ / lanes) * lanes;
+      schedule_.sliced_runs.push_back({schedule_.steps.size(), run_.size(), batch_, slices, lanes, target_.threads});
       for (int buffer : private_buffers) schedule_.buffers[buffer].place = Place::Slice;
       for (auto& [step, cut] : run_) {
         step.sums_over_batch = cut.sums;
@@ -194,7 +205,8 @@ class Slicer {
         for (size_t i = 0; i < step.outputs.size(); ++i) {
           Operand& output = step.outputs[i];
           output.batch_axis = cut.outputs[i];
-          if (cut.sums && (output.batch_axis < 0 || output.layout.strides[0] == 0)) totals.push_back(split_sum(output));
+          if (cut.sums && (output.batch_axis < 0 || output.layout.strides[0] == 0))
+            totals.push_back(split_sum(output, lanes));
         }
       }
     }
@@ -219,7 +231,7 @@ class Slicer {
 }  // namespace
 
 void slice_batches(Schedule& schedule, const Target& target) {
-  if (target.lanes > 0) Slicer{schedule, target};
+  if (target.threads > 0) Slicer{schedule, target};
 }
 
 }  // namespace gradloom

@@ -11,7 +11,7 @@ enum class Place {
   Leaf,        // A tensor's own storage.
   Arena,       // Shares memory with the buffers that are dead while it lives.
   Persistent,  // Written by the setup steps and kept between runs.
-  Slice,       // Holds one slice of the batch; each lane has its own copy.
+  Slice,       // Holds one slice of the batch; each thread has its own copy.
   Tile,        // Never stored: a product hands it to its epilogue.
 };
 
@@ -84,9 +84,10 @@ struct Step {
 };
 
 // Steps that run together on one slice of the batch after another, so that the values between them stay in cache.
+// A lane is a share of the slices, which one thread carries and adds up. A thread that is ahead takes another's lanes.
 struct SlicedRun {
   size_t first = 0, count = 0;
-  int64_t batch = 0, slices = 0, lanes = 0;
+  int64_t batch = 0, slices = 0, lanes = 0, threads = 0;
 };
 
 struct Schedule {
@@ -111,7 +112,7 @@ struct Target {
   // The size of this product's packed weights, or 0 to leave them as they are.
   std::function<int64_t(const Step&)> packed_bytes{};
   // The threads that can each carry a slice of the batch, or 0 not to slice, and the cache that each has to itself.
-  int64_t lanes = 0;
+  int64_t threads = 0;
   int64_t cache_bytes = 0;
   // A dead buffer's memory is reused only once this many more bytes have died, so that a backend which runs
   // independent steps side by side does not find them waiting for each other's memory.

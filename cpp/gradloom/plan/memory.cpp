@@ -136,14 +136,14 @@ void plan_memory(Plan& plan, int64_t arena_slack) {
   place_persistent_buffers(plan);
   shrink_slice_buffers(plan);
   const int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, plan.sliced_runs, arena_slack);
-  plan.lane_bytes = place_buffers(plan.buffers, Place::Slice, plan.steps, plan.sliced_runs);
-  int64_t lanes = 0;
-  for (const SlicedRun& run : plan.sliced_runs) lanes = std::max(lanes, run.lanes);
+  plan.slice_bytes = place_buffers(plan.buffers, Place::Slice, plan.steps, plan.sliced_runs);
+  int64_t threads = 0;
+  for (const SlicedRun& run : plan.sliced_runs) threads = std::max(threads, run.threads);
   for (BufferInfo& buffer : plan.buffers) {
     if (buffer.place == Place::Slice) buffer.offset += whole_bytes;
   }
   plan.arena_bytes =
-      std::max(whole_bytes + lanes * plan.lane_bytes, place_buffers(plan.buffers, Place::Arena, plan.setup, {}));
+      std::max(whole_bytes + threads * plan.slice_bytes, place_buffers(plan.buffers, Place::Arena, plan.setup, {}));
 }
 
 }  // namespace gradloom

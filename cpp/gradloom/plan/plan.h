@@ -17,8 +17,8 @@ struct Plan {
   std::vector<Operand> outputs;
 
   int64_t arena_bytes = 0, persistent_bytes = 0;
-  // Lane i's Slice buffers lie i * lane_bytes after those of lane 0. They are part of the arena.
-  int64_t lane_bytes = 0;
+  // Thread i's Slice buffers lie i * slice_bytes after those of thread 0. They are part of the arena.
+  int64_t slice_bytes = 0;
 
   // Each buffer's address in the backend's memory; empty until that is allocated.
   std::vector<std::byte*> addresses;

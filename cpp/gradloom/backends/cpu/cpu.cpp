@@ -47,7 +47,7 @@ class CpuBackend final : public Backend {
     target_.takes_epilogue = [this](const Step& step) { return takes_epilogue(step, setting_); };
     target_.replaceable_input = replaceable_input;
     target_.packed_bytes = [this](const Step& step) { return packed_bytes(step, setting_); };
-    target_.lanes = setting.threads;
+    target_.threads = setting.threads;
     target_.cache_bytes = core_cache_bytes();
   }
 

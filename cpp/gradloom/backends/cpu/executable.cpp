@@ -32,9 +32,9 @@ Step cut_to(const Step& whole, int64_t samples, int64_t batch) {
   return step;
 }
 
-// How an operand's address moves from one sample to the next, and from one lane to the next.
+// How an operand's address moves from one sample, lane or thread to the next.
 struct Motion {
-  int64_t per_sample = 0, per_lane = 0;
+  int64_t per_sample = 0, per_lane = 0, per_thread = 0;
 };
 
 struct Stage {
@@ -92,7 +92,7 @@ class CpuExecutable final : public Executable {
       const BufferInfo& buffer = plan_.buffers[operand.buffer];
       Motion motion;
       if (buffer.place == Place::Slice) {
-        motion.per_lane = plan_.lane_bytes;
+        motion.per_thread = plan_.slice_bytes;
       } else if (buffer.holds_partial_sums) {
         motion.per_lane = buffer.bytes / run.lanes;
       } else if (operand.batch_axis >= 0 && buffer.place != Place::Tile) {
@@ -124,7 +124,7 @@ class CpuExecutable final : public Executable {
   }
 
   // A lane always gets the same slices, whichever thread carries it, so its partial sums never vary.
-  void run_lane(const SlicedRun& run, int64_t lane, std::byte* scratch, double* seconds) const {
+  void run_lane(const SlicedRun& run, int64_t lane, int thread, std::byte* scratch, double* seconds) const {
     auto* const operands = reinterpret_cast<std::byte**>(scratch);
     const int64_t slices = run.slices / run.lanes, lane_start = Frame::share_start(run.batch, run.lanes, lane);
     const int64_t lane_samples = Frame::share_start(run.batch, run.lanes, lane + 1) - lane_start;
@@ -135,8 +135,8 @@ class CpuExecutable final : public Executable {
         const auto began = seconds ? Clock::now() : Clock::time_point();
         const Stage& stage = stages_[position];
         for (size_t i = 0; i < stage.operands.size(); ++i) {
-          operands[i] =
-              stage.operands[i] + (lane_start + start) * stage.motions[i].per_sample + lane * stage.motions[i].per_lane;
+          const auto& [per_sample, per_lane, per_thread] = stage.motions[i];
+          operands[i] = stage.operands[i] + (lane_start + start) * per_sample + lane * per_lane + thread * per_thread;
         }
         const Job& job = *stage.jobs[samples > run.batch / run.slices];
         std::byte* const workspace = scratch + address_bytes(stage);
@@ -147,14 +147,14 @@ class CpuExecutable final : public Executable {
     }
   }
 
-  // A sliced step's time is that of the first lane, as the lanes run side by side.
+  // A sliced step's time is what the first thread spends on it, as the threads run side by side.
   void run_stages(double* seconds) const {
     const auto memory = claim_->buffer();
     auto run = plan_.sliced_runs.begin();
     for (size_t position = 0; position < stages_.size();) {
       if (run != plan_.sliced_runs.end() && run->first == position) {
         pool_->run(run->lanes, [&](int64_t lane, int thread) {
-          run_lane(*run, lane, scratch_of(memory->data(), thread), lane == 0 ? seconds : nullptr);
+          run_lane(*run, lane, thread, scratch_of(memory->data(), thread), thread == 0 ? seconds : nullptr);
         });
         position += (run++)->count;
         continue;

@@ -10,6 +10,7 @@
 namespace gradloom::cpu {
 
 inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxTileRows = 8, kMaxTileVectors = 4;
+inline constexpr int kMostSkinnySums = 16 << 10;
 // A run is this many steps of depth whose elements of a lie side by side, so that one offset finds them all.
 inline constexpr int kRun = 4;
 
@@ -129,8 +130,8 @@ struct Kernels {
   void (*tile_of_strips[kMaxTileVectors])(const Block&);
   // As a tile, but each column has its own a: a[a_rows[m] + a_depth[k] + n].
   void (*channelwise)(const Block&);
-  // Products with few rows, on unpacked matrices. The first wants b's rows contiguous; the second a's rows and
-  // b's columns. Both overwrite c.
+  // Products with few rows, on unpacked matrices. The first wants b's rows contiguous, and at most 8 rows and
+  // kMostSkinnySums results. The second wants a's rows and b's columns contiguous. Both overwrite c.
   void (*skinny_by_rows)(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth);
   void (*skinny_by_dots)(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth);
   // Copies b[b_depth[k] + n * column_stride] to panels of [depth][panel_width], `panel_stride` apart, padded with

@@ -7,8 +7,6 @@ namespace gradloom::cpu {
 namespace {
 
 constexpr int64_t kFewRows = 16, kLeastLength = 32;
-// The floats of output that one call works on, so that they stay in level 1.
-constexpr int64_t kOutputAtOnce = 4096;
 
 struct Strides {
   int64_t row, column;
@@ -49,7 +47,7 @@ class SkinnyJob final : public Job {
     tasks_ = task_count(setting, cycles);
     // Long rows are read fastest, so a matrix is cut no finer than the threads require.
     const int64_t pieces = std::max(ceil_div(std::min(tasks_, setting.threads), form_.c_items.count()),
-                                    ceil_div(skinny.columns * skinny.rows, kOutputAtOnce));
+                                    ceil_div(skinny.columns, kMostSkinnySums / skinny.rows / 16 * 16));
     piece_columns_ =
         round_up(ceil_div(skinny.columns, round_up(pieces, pieces > setting.threads ? setting.threads : 1)), 16);
     pieces_ = ceil_div(skinny.columns, piece_columns_);

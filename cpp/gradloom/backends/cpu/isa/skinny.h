@@ -8,67 +8,66 @@ namespace {
 
 INLINE float* floats(const Grid& grid) { return static_cast<float*>(grid.data); }
 
-// Adds a few rows of b, each times its element of a, to kRows rows of c, at kVectors vectors of columns.
+// The rows of b that are read side by side. More would not fit the ways of a cache set.
+constexpr int kStreams = 8;
+
+// Adds `steps` rows of b, each times its factor, to the sums of kRows rows.
 template <int kRows, int kVectors>
-INLINE void add_scaled_vectors(const float* factors, const float* b, int64_t b_stride, float* c, int64_t c_stride,
-                               int64_t steps, auto access) {
-  Vec sums[kRows][kVectors] = {};
-  const int64_t ahead = steps * b_stride;
-  for (int64_t k = 0; k < steps; ++k, b += b_stride, factors += kRows) {
+INLINE void add_scaled_rows(Vec* totals, const float* factors, const float* b, int64_t b_stride, int64_t steps,
+                            auto access) {
+  Vec sums[kRows][kVectors];
+  UNROLLED for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = totals[i];
+  for (int64_t k = 0; k < steps; ++k, b += b_stride) {
     Vec row[kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) row[v] = access.load(b + v * kWidth);
-    // With several rows there is too much arithmetic between the loads for the hardware to fetch far enough ahead.
-    if constexpr (kRows > 1) __builtin_prefetch(b + ahead, 0, 2);
     UNROLLED for (int r = 0; r < kRows; ++r) {
-      UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] += factors[r] * row[v];
+      UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] += factors[r * kStreams + k] * row[v];
     }
   }
-  UNROLLED for (int r = 0; r < kRows; ++r) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] += access.load(c + r * c_stride + v * kWidth);
-  }
-  UNROLLED for (int r = 0; r < kRows; ++r) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) access.store(c + r * c_stride + v * kWidth, sums[r][v]);
-  }
+  UNROLLED for (int i = 0; i < kRows * kVectors; ++i) totals[i] = sums[i / kVectors][i % kVectors];
 }
 
+// The sums lie in the order in which they are visited. In c, they would compete with b for the same cache sets.
 template <int kRows>
-void add_scaled_rows(const Grid& a, const Grid& b, const Grid& c, int64_t columns, int64_t depth) {
-  // More rows of b at once save passes over c, and fewer stream better.
-  constexpr int kSteps = kRows == 1 ? 8 : kRows < 4 ? 4 : 16, kVectors = kRows == 1 ? 4 : 2;
-  float* const to = floats(c);
-  const int64_t b_stride = b.row_stride, c_stride = c.row_stride;
-  for (int64_t first = 0; first < depth; first += kSteps) {
-    const int64_t steps = smaller(depth - first, kSteps);
-    float factors[kSteps * kRows];
-    for (int64_t k = 0; k < steps; ++k) {
-      UNROLLED for (int r = 0; r < kRows; ++r) factors[k * kRows + r] =
-          floats(a)[r * a.row_stride + (first + k) * a.column_stride];
+void skinny_rows(const Grid& a, const Grid& b, const Grid& c, int64_t columns, int64_t depth) {
+  constexpr int kUpper = kRows > 4 ? kRows / 2 : kRows, kLower = kRows - kUpper, kVectors = kRows == 1 ? 4 : 2;
+  const int64_t b_stride = b.row_stride, wide = columns / (kVectors * kWidth) * kVectors * kWidth;
+  Vec totals[kMostSkinnySums / kWidth + kRows];
+  __builtin_memset(totals, 0, (columns + kWidth - 1) / kWidth * kRows * sizeof(Vec));
+  for (int64_t first = 0; first < depth; first += kStreams) {
+    const int64_t steps = smaller(depth - first, kStreams);
+    float factors[kRows * kStreams];
+    for (int r = 0; r < kRows; ++r) {
+      for (int64_t k = 0; k < steps; ++k)
+        factors[r * kStreams + k] = floats(a)[r * a.row_stride + (first + k) * a.column_stride];
     }
     const float* const from = floats(b) + first * b_stride;
-    int64_t n = 0;
-    for (; steps == kSteps && n + kVectors * kWidth <= columns; n += kVectors * kWidth)
-      add_scaled_vectors<kRows, kVectors>(factors, from + n, b_stride, to + n, c_stride, kSteps, Whole());
-    for_each_vector(columns - n, [&](int64_t i, auto access) INLINED {
-      add_scaled_vectors<kRows, 1>(factors, from + n + i, b_stride, to + n + i, c_stride, steps, access);
-    });
+    Vec* next = totals;
+    const auto add = [&]<int kCount>(int64_t n, auto access) INLINED {
+      add_scaled_rows<kUpper, kCount>(next, factors, from + n, b_stride, steps, access);
+      if constexpr (kLower > 0)
+        add_scaled_rows<kLower, kCount>(next + kUpper * kCount, factors + kUpper * kStreams, from + n, b_stride, steps,
+                                        access);
+      next += kRows * kCount;
+    };
+    for (int64_t n = 0; n < wide; n += kVectors * kWidth) add.template operator()<kVectors>(n, Whole());
+    for (int64_t n = wide; n < columns; n += kWidth)
+      add.template operator()<1>(n, Partial{smaller(columns - n, kWidth)});
   }
-}
-
-INLINE Grid from_element(const Grid& grid, int64_t row, int64_t column) {
-  return {floats(grid) + row * grid.row_stride + column * grid.column_stride, grid.row_stride, grid.column_stride};
+  const Vec* next = totals;
+  for (int64_t n = 0, vectors; n < columns; n += vectors * kWidth) {
+    vectors = n < wide ? kVectors : 1;
+    for (int r = 0; r < kRows; ++r) {
+      for (int64_t column = n; column < n + vectors * kWidth; column += kWidth)
+        store(floats(c) + r * c.row_stride + column, *next++, smaller(columns - column, kWidth));
+    }
+  }
 }
 
 void skinny_by_rows(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth) {
-  constexpr decltype(&add_scaled_rows<1>) kByRows[] = {add_scaled_rows<1>, add_scaled_rows<2>, add_scaled_rows<3>,
-                                                       add_scaled_rows<4>};
-  for (int64_t r = 0; r < rows; ++r) __builtin_memset(floats(c) + r * c.row_stride, 0, columns * sizeof(float));
-  const int64_t steps = rows > 4 ? 16 : depth;  // So that the later rows find b in cache.
-  for (int64_t k = 0; k < depth; k += steps) {
-    for (int64_t r = 0; r < rows; r += 4) {
-      kByRows[smaller(rows - r, 4) - 1](from_element(a, r, k), from_element(b, k, 0), from_element(c, r, 0), columns,
-                                        smaller(depth - k, steps));
-    }
-  }
+  constexpr decltype(&skinny_rows<1>) kByRows[] = {skinny_rows<1>, skinny_rows<2>, skinny_rows<3>, skinny_rows<4>,
+                                                   skinny_rows<5>, skinny_rows<6>, skinny_rows<7>, skinny_rows<8>};
+  kByRows[rows - 1](a, b, c, columns, depth);
 }
 
 template <int kRows, int kColumns>
@@ -107,12 +106,31 @@ INLINE void dots_of_columns(const Grid& a, const Grid& b, const Grid& c, int64_t
   }
 }
 
-void skinny_by_dots(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth) {
-  int64_t column = 0;
-  for (; rows == 1 && column + 8 <= columns; column += 8) {
-    dots<1, 8>(floats(a), 0, floats(b) + column * b.column_stride, b.column_stride,
-               floats(c) + column * c.column_stride, c, depth);
+// One row, which is all a matter of memory. Each quarter of the columns is one unbroken stream. Returns those done.
+int64_t dots_of_one_row(const float* a, const Grid& b, const Grid& c, int64_t columns, int64_t depth) {
+  constexpr int kParts = 4;
+  const int64_t part = columns / kParts, apart = part * b.column_stride;
+  for (int64_t column = 0; column < part; ++column) {
+    const float* const start = floats(b) + column * b.column_stride;
+    Vec even[kParts] = {}, odd[kParts] = {};
+    const auto add = [&](Vec(&sums)[kParts], int64_t k, auto access) INLINED {
+      const Vec row = access.load(a + k);
+      UNROLLED for (int i = 0; i < kParts; ++i) sums[i] += row * access.load(start + i * apart + k);
+    };
+    int64_t k = 0;
+    for (; k + 2 * kWidth <= depth; k += 2 * kWidth) {
+      add(even, k, Whole());
+      add(odd, k + kWidth, Whole());
+    }
+    for_each_vector(depth - k, [&](int64_t i, auto access) INLINED { add(even, k + i, access); });
+    UNROLLED for (int i = 0; i < kParts; ++i) floats(c)[(i * part + column) * c.column_stride] =
+        sum_lanes(even[i] + odd[i]);
   }
+  return part * kParts;
+}
+
+void skinny_by_dots(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth) {
+  int64_t column = rows == 1 ? dots_of_one_row(floats(a), b, c, columns, depth) : 0;
   for (; column + 3 <= columns; column += 3) dots_of_columns<3>(a, b, c, rows, column, depth);
   for (; column < columns; ++column) dots_of_columns<1>(a, b, c, rows, column, depth);
 }
