@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import statistics
 from collections.abc import Callable
 
 import gradloom as gl
@@ -55,16 +56,20 @@ def main() -> None:
     torch.set_num_threads(ctx.threads)
     peak = measure.fma_peak(ctx.threads)
     print(f"{measure.processor()}, {ctx.threads} threads, FMA peak {peak:.0f} GFLOP/s. Rates are in GFLOP/s.\n")
-    table = measure.Table({"M x K x N": 21, "gradloom": 0, "numpy": 0, "torch": 0, "Ratio": 0, "Of peak": 0})
+    # The peak is the best of many tries, so on a shared machine only the fastest run is its like.
+    shares = ("Of peak", "Fastest run")
+    table = measure.Table({"M x K x N": 21, **dict.fromkeys(("gradloom", "numpy", "torch", "Ratio", *shares), 0)})
     for rows, depth, columns, layout in CASES:
-        seconds = measure.interleaved(products(ctx, rows, depth, columns, layout), arguments.rounds, arguments.seconds)
-        rates = {name: 2e-9 * rows * depth * columns / value for name, value in seconds.items()}
+        seconds = measure.in_turns(products(ctx, rows, depth, columns, layout), arguments.rounds, arguments.seconds)
+        gflop = 2e-9 * rows * depth * columns
+        rates = {name: gflop / statistics.median(values) for name, values in seconds.items()}
         table.row(
             [
                 f"{rows} x {depth} x {columns} {layout}",
                 *(f"{rate:.1f}" for rate in rates.values()),
                 f"{rates['gradloom'] / max(rates['numpy'], rates['torch']):.2f}x",
                 f"{rates['gradloom'] / peak:.0%}",
+                f"{gflop / min(seconds['gradloom']) / peak:.0%}",
             ]
         )
 

@@ -29,7 +29,7 @@ def plain(ctx: gl.Context, spec: workloads.Plain, shape: tuple[int, ...], classe
     layers += [ChannelsLast() if spec.flattens_channels_last else nn.Identity(), nn.Flatten()]
     size = math.prod(spec.flat_shape(shape))
     for width in spec.features:
-        layers += [nn.Linear(ctx, size, width), nn.ReLU()]
+        layers += [nn.Linear(ctx, size, width), nn.LeakyReLU(spec.leak) if spec.leak else nn.ReLU()]
         size = width
     return nn.Sequential(*layers, nn.Linear(ctx, size, classes))
 

@@ -51,7 +51,8 @@ def plain_logits(spec: workloads.Plain, weights: Any, x: Any) -> Any:
             x = x.reshape(rows, height // 2, 2, columns // 2, 2, channels).max((2, 4))
     x = x.reshape(len(x), -1)
     for weight, bias in linears[:-1]:
-        x = jax.nn.relu(x @ weight + bias)
+        x = x @ weight + bias
+        x = jax.nn.leaky_relu(x, spec.leak) if spec.leak else jax.nn.relu(x)
     return x @ linears[-1][0] + linears[-1][1]
 
 

@@ -53,16 +53,23 @@ def times(function: Callable[[], object], seconds: float, at_least: int = 3) -> 
     return durations
 
 
-def interleaved(
+def in_turns(
     functions: Mapping[str, Callable[[], object]], rounds: int, seconds: float, settle: float = SETTLE_SECONDS
-) -> dict[str, float]:
-    """Each function's median time, when they take turns in this process."""
+) -> dict[str, list[float]]:
+    """Each function's times, when they take turns in this process."""
     durations: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
             time.sleep(settle)
             durations[name] += times(function, seconds)
-    return {name: statistics.median(values) for name, values in durations.items()}
+    return durations
+
+
+def interleaved(
+    functions: Mapping[str, Callable[[], object]], rounds: int, seconds: float, settle: float = SETTLE_SECONDS
+) -> dict[str, float]:
+    """The medians of `in_turns`."""
+    return {name: statistics.median(values) for name, values in in_turns(functions, rounds, seconds, settle).items()}
 
 
 class Table:

@@ -64,15 +64,15 @@ def planning() -> Iterator[Row]:
     yield "The same of 1,000 steps", f"{1e3 * long:.0f} ms, {long / short:.1f}x", "near 10x"
 
 
-def _step_times(name: str, *thread_counts: int) -> list[float]:
+def _step_times(name: str, *thread_counts: int, rounds: int = 6) -> list[float]:
     steps = {str(count): gradloom_side.build(WORKLOADS[name], threads=count).step for count in thread_counts}
-    return list(measure.interleaved(steps, rounds=3, seconds=0.2, settle=0.02).values())
+    return list(measure.interleaved(steps, rounds, seconds=0.05, settle=0.002).values())
 
 
 def scaling() -> Iterator[Row]:
     if measure.cores() > 1:
         for name in ("mnist-fc", "mnist-cnn", "cifar-vgg", "char-lstm", "resnet50"):
-            one, two = _step_times(name, 1, 2)
+            one, two = _step_times(name, 1, 2, rounds=25)
             yield f"{name}: speed of 2 threads over 1", f"{one / two:.2f}x", "at least 1.8x"
 
 

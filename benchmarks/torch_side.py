@@ -31,7 +31,7 @@ def plain(spec: workloads.Plain, shape: tuple[int, ...], classes: int) -> nn.Mod
     layers += [ChannelsLast() if spec.flattens_channels_last else nn.Identity(), nn.Flatten()]
     size = math.prod(spec.flat_shape(shape))
     for width in spec.features:
-        layers += [nn.Linear(size, width), nn.ReLU(True)]
+        layers += [nn.Linear(size, width), nn.LeakyReLU(spec.leak, True) if spec.leak else nn.ReLU(True)]
         size = width
     return nn.Sequential(*layers, nn.Linear(size, classes))
 

@@ -22,6 +22,7 @@ class Plain:
     kernel: int
     features: tuple[int, ...]
     flattens_channels_last: bool = False
+    leak: float = 0  # The slope of the linear layers' ReLU below zero.
 
     def flat_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """The channels, height and width that reach the linear layers from a batch of this shape."""
@@ -100,7 +101,8 @@ class Workload:
     """One optimizer step or, without a recipe, one inference. `shape` is that of a physical batch.
 
     `gflop` is the arithmetic of the step's products and direct convolutions. `tolerance` bounds the difference between
-    two sides' losses or outputs. `imported` makes gradloom load the ONNX file that the runtimes get.
+    two sides' losses or outputs. `imported` makes gradloom load the ONNX file that the runtimes get. `zeros` is
+    the share of the inputs that are zero, in place of the usual dense images or one-hot characters.
     """
 
     name: str
@@ -114,6 +116,7 @@ class Workload:
     tolerance: float = 1e-3
     fast_math: bool = False
     imported: bool = False
+    zeros: float | None = None
 
 
 class Side(Protocol):
@@ -135,22 +138,28 @@ _DIGITS, _CIFAR, _PHOTO = (500, 1, 28, 28), (8, 3, 32, 32), (1, 3, 224, 224)
 _SIMPLE = Plain((16, 0, 20, 0, 20, 0), 5, ())
 _VGG = Plain((64, 0, 128, 0, 256, 256, 0, 512, 512, 0, 512, 512, 0), 3, (4096, 4096))
 _MINILM = HubModel("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+_MNIST_FC = Workload("mnist-fc", Plain((), 0, (500,)), _DIGITS, 10, _MNIST, _TRAINERS, 1.60, Target(1.25, 1.5, 80))
+_CHAR_LSTM = Workload(
+    "char-lstm", CharLSTM(), (32, 50), 128, Recipe("sgd", 0.05, 0.9), _TRAINERS, 3.67, Target(1.4, 2, 100)
+)
 _RESNET50 = Workload("resnet50", ResNet50(), _PHOTO, 1000, None, _RUNTIMES, 8.18, Target(1.0, 1.15, 300))
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("mnist-fc", Plain((), 0, (500,)), _DIGITS, 10, _MNIST, _TRAINERS, 1.60, Target(1.25, 1.5, 80)),
+        _MNIST_FC,
         Workload(
             "mnist-cnn", Plain((8, 0, 16, 0), 3, (), True), _DIGITS, 10, _MNIST, _TRAINERS, 1.63, Target(3.5, 6, 80)
         ),
         Workload("cifar-simple", _SIMPLE, _CIFAR, 10, _SGD, _TRAINERS, 0.169, Target(2.5, 4, 80)),
         Workload("cifar-vgg", _VGG, _CIFAR, 10, _SGD, _TRAINERS, 8.22, Target(2.5, 4, 400)),
-        Workload(
-            "char-lstm", CharLSTM(), (32, 50), 128, Recipe("sgd", 0.05, 0.9), _TRAINERS, 3.67, Target(1.4, 2, 100)
-        ),
+        _CHAR_LSTM,
         _RESNET50,
         replace(_RESNET50, name="resnet50-fast", target=Target(1.2, 1.5, 450), tolerance=1e-2, fast_math=True),
+        # gradloom skips zeros. Real digits have this many, and the other two have none, even in their gradients.
+        replace(_MNIST_FC, name="mnist-fc-sparse", zeros=0.81, target=Target()),
+        replace(_MNIST_FC, name="mnist-fc-dense", model=Plain((), 0, (500,), leak=0.01), target=Target()),
+        replace(_CHAR_LSTM, name="char-lstm-dense", zeros=0, target=Target()),
         Workload("resnet18-train", BasicResNet(), (8, 3, 128, 128), 1000, _SGD, ("torch",), 27.8),
         Workload("mobilenet", MobileNet(), _PHOTO, 1000, None, ("torch",), 1.14),
         # At the usual rate, rounding alone parts two runs of this network within four steps, even two of PyTorch.
@@ -165,6 +174,13 @@ WORKLOADS = {
 def batch(workload: Workload, seed: int = 0) -> tuple[Array, Array]:
     """One physical batch of inputs, and their labels as a vector."""
     rng = np.random.default_rng(seed)
+    inputs, labels = _usual_batch(workload, rng)
+    if workload.zeros is not None:
+        inputs = rng.random(inputs.shape, np.float32) * (rng.random(inputs.shape) >= workload.zeros)
+    return inputs, labels
+
+
+def _usual_batch(workload: Workload, rng: np.random.Generator) -> tuple[Array, Array]:
     if len(workload.shape) == 4:
         return rng.random(workload.shape, np.float32), rng.integers(workload.classes, size=workload.shape[0])
     rows, steps = workload.shape

@@ -4,7 +4,6 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom import _core
-
 from test_cpu_products import stored_as
 
 
