@@ -237,3 +237,23 @@ print(resident() - before)
 def test_memory_stays_flat_over_steps_and_over_graphs(count, first):
     (growth,) = run_script(GROWTH.format(count=count, first=first))
     assert int(growth) < 300_000
+
+
+def test_graphs_of_one_context_share_their_working_memory_safely():
+    rng = np.random.default_rng(0)
+    ctx = gl.Context(threads=2)
+
+    def product(size):
+        a, x = rng.standard_normal((size, size), "f"), ctx.input((size, size))
+        x.set(a)
+        return x @ x, a.astype(float) @ a
+
+    def check_a_larger_one(values):
+        large, expected = product(500)
+        np.testing.assert_allclose(large.numpy(), expected, atol=1e-3)
+        return values
+
+    small, expected = product(90)
+    graph = ctx.graph(gl.numpy_op(check_a_larger_one)(small) @ small)
+    for _ in range(2):
+        np.testing.assert_allclose(graph.run(), expected @ expected, atol=0.01)

@@ -15,6 +15,32 @@ Ints offsets_of(const Layout& layout) {
   return offsets;
 }
 
+TEST_CASE("a short vector acts like std::vector on both sides of its room in place") {
+  Ints ours;
+  std::vector<int64_t> theirs;
+  for (int64_t step = 0; step < 200; ++step) {
+    const int64_t size = std::ssize(theirs), place = step * 7 % (size + 1);
+    if (step % 20 < 9) {
+      ours.insert(ours.begin() + place, step);
+      theirs.insert(theirs.begin() + place, step);
+    } else if (step % 20 == 9) {
+      ours.insert(ours.begin() + place, ours);
+      const std::vector<int64_t> twin = theirs;
+      theirs.insert(theirs.begin() + place, twin.begin(), twin.end());
+    } else if (step % 20 == 10) {
+      ours.resize(step % 11, -1);
+      theirs.resize(step % 11, -1);
+    } else if (place < size) {
+      ours.erase(ours.begin() + place);
+      theirs.erase(theirs.begin() + place);
+    }
+    Ints copy = ours;
+    ours = std::move(copy);
+    CHECK(std::vector<int64_t>(ours.begin(), ours.end()) == theirs);
+  }
+  CHECK(Ints{1, 2} < Ints{1, 2, 0, 0, 0});
+}
+
 TEST_CASE("shapes broadcast as in NumPy") {
   CHECK(broadcast_shapes({8, 1, 6, 1}, {7, 1, 5}) == Shape{8, 7, 6, 5});
   CHECK(broadcast_shapes({}, {3}) == Shape{3});

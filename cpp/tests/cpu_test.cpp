@@ -101,6 +101,46 @@ TEST_CASE("matrix products") {
   });
 }
 
+TEST_CASE("products of a few rows") {
+  for (const int64_t rows : {1, 2, 3, 5, 8}) {
+    compare("matmul", {{rows, 21}, {21, 301}}, [](const Tensors& p) { return matmul(fed(p[0]), fed(p[1])); });
+  }
+}
+
+// Too large for the reference, so the result is checked through its product with one vector.
+TEST_CASE("long products, with and without zeros to skip") {
+  constexpr int64_t kRows = 203, kDepth = 412, kColumns = 779;
+  const auto value = [](int64_t index) { return static_cast<double>(index * 7919 % 101 - 50); };
+  enum Zeros { kNone, kRowsOfA, kMostOfA, kMostOfB };
+  for (const Zeros zeros : {kNone, kRowsOfA, kMostOfA, kMostOfB}) {
+    Values a(kRows * kDepth), b(kDepth * kColumns), b_sums(kDepth), expected(kRows);
+    for (int64_t i = 0; i < std::ssize(b); ++i) {
+      b[i] = zeros == kMostOfB && i % 23 != 0 ? 0 : value(i);
+      b_sums[i / kColumns] += b[i] * value(i % kColumns);
+    }
+    for (int64_t i = 0; i < std::ssize(a); ++i) {
+      a[i] = (zeros == kRowsOfA && i / kDepth % 3 == 1) || (zeros == kMostOfA && i % 23 != 0) ? 0 : value(i + 1);
+      expected[i / kDepth] += a[i] * b_sums[i % kDepth];
+    }
+    Values a_transposed(a.size());
+    for (int64_t i = 0; i < std::ssize(a); ++i) a_transposed[i % kDepth * kRows + i / kDepth] = a[i];
+    for (const std::string& isa : available_isas()) {
+      for (const bool transposes : {false, true}) {
+        const ContextPtr context = cpu_context(2, isa);
+        const Tensor left = transposes ? transposed(leaf_of(context, kInput, {kDepth, kRows}, a_transposed))
+                                       : leaf_of(context, kInput, {kRows, kDepth}, a);
+        const Tensor product = matmul(left, leaf_of(context, kInput, {kDepth, kColumns}, b));
+        const Values c = values_of(transposes ? -product : product);
+        Values actual(kRows);
+        for (int64_t i = 0; i < std::ssize(c); ++i)
+          actual[i / kColumns] += (transposes ? -c[i] : c[i]) * value(i % kColumns);
+        INFO("zeros ", static_cast<int>(zeros), " on ", isa, " transposed ", transposes);
+        CHECK(actual == expected);  // The sums are whole numbers that float32 holds exactly.
+      }
+    }
+  }
+}
+
 TEST_CASE("convolutions") {
   struct Case {
     Shape images, filter;

@@ -70,7 +70,7 @@ void share_out(Blocking& blocking, const ProductForm& form, const Panels& panels
 bool is_long_product(const ProductForm& form, const Panels& panels, const Setting& setting) {
   const double vector_products =
       static_cast<double>(form.rows()) * static_cast<double>(form.columns * form.depth()) / panels.kernels.width;
-  return !form.is_channelwise && form.rows() >= 160 && form.depth() > 64 && panels.count >= 4 &&
+  return !form.is_channelwise && form.rows() >= 160 && form.depth() > 64 && panels.count >= 2 &&
          vector_products >= 2e6 * static_cast<double>(setting.threads);
 }
 

@@ -9,22 +9,42 @@ namespace {
 // Enough sums to keep the multipliers busy, in rows short enough that many fit level 1.
 constexpr int kSparseVectors = kWidth == 16 ? 8 : 12;
 
+// For rows that are neighbours in memory, at most kRowsAtOnce of them.
+constexpr int kRowsAtOnce = 128;
+INLINE void find_live_across(const float* a, int64_t rows, int64_t depth_stride, int64_t depth, int64_t* is_live) {
+  IntVec found[kRowsAtOnce / kWidth] = {};
+  for (int64_t first = 0; first < depth; first += 8) {
+    const int64_t end = smaller(first + 8, depth);
+    bool are_all_live = true;
+    for_each_vector(rows, [&](int64_t m, auto access) INLINED {
+      IntVec lanes = found[m / kWidth];
+      if (!any_lane(~lanes)) return;
+      for (int64_t k = first; k < end; ++k) {
+        lanes |= access.or_else(access.load(a + k * depth_stride + m), 1) != 0;
+        __builtin_prefetch(a + (k + 16) * depth_stride + m);
+      }
+      found[m / kWidth] = lanes;
+      are_all_live = false;
+    });
+    if (are_all_live) break;
+  }
+  for (int64_t m = 0; m < rows; ++m) is_live[m] = found[m / kWidth][m % kWidth];
+}
+
 // Stops at each row's first nonzero, so a dense matrix costs next to nothing.
 void find_live_rows(const float* a, const int64_t* a_rows, int64_t rows, int64_t depth_stride, int64_t depth,
                     int64_t* is_live) {
-  for (int64_t m = 0; m < rows;) {
+  if (is_contiguous(a_rows, rows)) {
+    for (int64_t m = 0; m < rows; m += kRowsAtOnce)
+      find_live_across(a + a_rows[m], smaller(rows - m, kRowsAtOnce), depth_stride, depth, is_live + m);
+    return;
+  }
+  for (int64_t m = 0; m < rows; ++m) {
     const float* const row = a + a_rows[m];
-    if (m + kWidth <= rows && is_contiguous(a_rows + m, kWidth)) {
-      IntVec found{};
-      for (int64_t k = 0; k < depth && (k % 8 != 0 || any_lane(~found)); ++k)
-        found |= load(row + k * depth_stride) != 0;
-      for (int lane = 0; lane < kWidth; ++lane) is_live[m++] = found[lane];
-      continue;
-    }
     int64_t k = 0;
     while (depth_stride == 1 && k + kWidth <= depth && !any_lane(load(row + k) != 0)) k += kWidth;
     while (k < depth && row[k * depth_stride] == 0) ++k;
-    is_live[m++] = k < depth;
+    is_live[m] = k < depth;
   }
 }
 
