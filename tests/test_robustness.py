@@ -239,21 +239,20 @@ def test_memory_stays_flat_over_steps_and_over_graphs(count, first):
     assert int(growth) < 300_000
 
 
-def test_graphs_of_one_context_share_their_working_memory_safely():
+def test_a_graph_outlives_larger_ones_that_share_its_working_memory():
     rng = np.random.default_rng(0)
     ctx = gl.Context(threads=2)
 
-    def product(size):
+    def squaring(size):
         a, x = rng.standard_normal((size, size), "f"), ctx.input((size, size))
-        x.set(a)
-        return x @ x, a.astype(float) @ a
+        graph = ctx.graph(x @ x)
+        return lambda: np.testing.assert_allclose(graph.run({x: a}), a.astype(float) @ a, atol=1e-3)
 
-    def check_a_larger_one(values):
-        large, expected = product(500)
-        np.testing.assert_allclose(large.numpy(), expected, atol=1e-3)
-        return values
-
-    small, expected = product(90)
-    graph = ctx.graph(gl.numpy_op(check_a_larger_one)(small) @ small)
-    for _ in range(2):
-        np.testing.assert_allclose(graph.run(), expected @ expected, atol=0.01)
+    check_small = squaring(90)
+    for size in (500, 300, 600):
+        check_small()
+        check_large = squaring(size)
+        check_large()
+        check_small()
+        del check_large
+    check_small()
