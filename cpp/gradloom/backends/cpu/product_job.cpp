@@ -114,6 +114,7 @@ class ProductJob final : public Job {
   bool b_is_packed() const {
     return blocking_.b_source == Source::PackedBefore || blocking_.b_source == Source::PackedTogether;
   }
+
   float* partial_sums(const Frame& frame, int64_t share) const {
     return reinterpret_cast<float*>(frame.workspace + partial_sums_at_) + (share - 1) * output_size_;
   }
@@ -149,7 +150,6 @@ class ProductJob final : public Job {
               {},
               share_of(part.a_depth.count(), kRun, blocking_.depth_shares, depth_share),
               matrices.skips_zero_rows};
-
     if (blocking_.keeps_a) {
       const int64_t first_with_rows = task_number - column_share * std::ssize(form_.parts);
       task.has_packed_a = std::exchange(Strips::contents(scratch + room_.a).owner, first_with_rows) == first_with_rows;

@@ -58,7 +58,6 @@ class SparseProduct {
   // From samples at fixed places, so that equal operands always take the same path.
   double sampled_cost(const Frame& frame) const {
     constexpr int kRounds = 8, kSamples = 48;
-
     uint64_t state = 0;
     const auto below = [&](int64_t count) {
       state = state * 6364136223846793005 + 1442695040888963407;
@@ -172,7 +171,6 @@ class SparseProduct {
     auto* const sums = reinterpret_cast<float*>(scratch + room_.sums);
     const Lists first{reinterpret_cast<SparseEntry*>(scratch + room_.entries),
                       reinterpret_cast<int32_t*>(scratch + room_.starts)};
-
     for_each_block({0, depth_}, kMostChunks * chunk_, [&](Range depth) {
       list_nonzeros(frame, lines, depth, piece, first);
       const Lists spare{first.entries, first.starts + ceil_div(depth.size(), chunk_) * lines.size()};
