@@ -88,3 +88,34 @@ def test_rows_of_zeros_in_a_dense_operand(shape, layout, is_finite):
         product = stored_as(ctx, a, layout) @ stored_as(ctx, b, "N")
         np.testing.assert_allclose(ctx.graph(product + c).run(), expected + c, atol=5e-4)
         np.testing.assert_allclose(ctx.graph(c - product).run(), c - expected, atol=5e-4)
+
+
+EPILOGUES = [
+    lambda ops, product, other: product,
+    lambda ops, product, other: product + other,
+    lambda ops, product, other: ops.maximum(product + other[0], 0),
+    lambda ops, product, other: other - product * other[:, :1],
+]
+
+
+def check_random_product(seed):
+    rng = np.random.default_rng(seed)
+    rows, columns = (int(np.exp(rng.uniform(3, 7.3))) for _ in range(2))
+    depth = min(int(rng.uniform(1.2e7, 1.2e8) / rows / columns), 9000)
+    arrays = [rng.standard_normal(shape, "f") for shape in [(rows, depth), (depth, columns), (rows, columns)]]
+    for array in arrays[:2]:
+        for pattern in (array.shape, (len(array), 1), (1, array.shape[1])):
+            if rng.random() < 0.3:
+                array *= rng.random(pattern) < rng.random() ** 2
+    epilogue, layouts = rng.choice(EPILOGUES), rng.choice(["N", "T"], 3)
+    ctx = gl.Context(threads=int(rng.choice([1, 2, 3, 7])))
+    a, b, other = (stored_as(ctx, array, layout) for array, layout in zip(arrays, layouts, strict=True))
+    if rng.random() < 0.3:
+        b = ctx.param(arrays[1])
+    expected = epilogue(np, arrays[0].astype(float) @ arrays[1], arrays[2])
+    np.testing.assert_allclose(ctx.graph(epilogue(gl, a @ b, other)).run(), expected, atol=2e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_large_product_of_random_shape_and_zeros(seed):
+    check_random_product(seed)
