@@ -89,6 +89,7 @@ clean:
 
 .venv-run/installed: $(PACKAGE_FILES)
 	$(PYTHON) -m venv .venv-run
+	@echo "Compiling gradloom, which takes a few minutes."
 	.venv-run/bin/python -m pip install --quiet .
 	touch $@
 

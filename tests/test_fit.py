@@ -257,3 +257,24 @@ def test_bad_targets_are_refused():
         gl.evaluate(ctx, model, gl.Dataset(x, np.full_like(y, 4)))
     with pytest.raises(ValueError, match="pass another `loss`"):
         gl.evaluate(ctx, model, gl.Dataset(x, y / 2))
+
+
+def test_a_regression_is_not_trained_as_a_classification():
+    ctx, _, model = linear_model()
+    x, labels = problem()
+    for targets in (x[:, :4], x[:, :4] * 0.1 + 5):
+        with pytest.raises(ValueError, match="not probabilities"):
+            gl.fit(ctx, model, gl.Dataset(x, targets), gl.optim.SGD(0.1))
+    padded = np.eye(4)[labels] * (np.arange(len(x)) % 3 > 0)[:, None]
+    assert gl.fit(ctx, model, gl.Dataset(x, padded), gl.optim.SGD(0.1)).train.loss > 0
+    assert gl.fit(ctx, model, gl.Dataset(x, padded * 2), gl.optim.SGD(0.1), loss=gl.cross_entropy).train.loss > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"validation": problem()}, "gl.Dataset"), ({"loss": "mse"}, "function"), ({"callbacks": print}, "list")],
+)
+def test_an_option_of_the_wrong_kind_is_named(options, message):
+    ctx, _, model = linear_model()
+    with pytest.raises(TypeError, match=f"{next(iter(options))} is a {message}"):
+        gl.fit(ctx, model, gl.Dataset(*problem()), gl.optim.SGD(0.1), **options)

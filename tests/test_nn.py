@@ -254,3 +254,26 @@ def test_frozen_layers_are_not_trained():
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(gl.Context())
+
+
+@pytest.mark.parametrize("name", ["Linear", "Embedding", "Conv2d", "BatchNorm2d", "LayerNorm", "LSTM", "GroupNorm"])
+def test_a_layer_without_its_context_says_so(name):
+    with pytest.raises(TypeError, match=f"{name} takes a Context first"):
+        getattr(gl.nn, name)(4)
+
+
+def test_a_subclass_may_order_its_own_arguments():
+    class Square(gl.nn.Linear):
+        def __init__(self, size, ctx):
+            super().__init__(ctx, size, size)
+
+    assert Square(3, gl.Context()).weight.shape == (3, 3)
+
+
+def test_habits_from_pytorch_get_their_own_messages():
+    layer = gl.nn.Linear(gl.Context(), 2, 3)
+    for optimizer in (gl.optim.SGD, gl.optim.AdamW):
+        with pytest.raises(TypeError, match="takes no parameters"):
+            optimizer(layer.parameters(), lr=0.1)
+    with pytest.raises(TypeError, match=r"gl\.load"):
+        layer.load_state_dict("weights.gguf")

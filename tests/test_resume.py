@@ -88,6 +88,7 @@ def test_a_process_that_dies_resumes_to_the_same_bits(unbroken, path, fault, sta
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == status, result.stderr
     assert place(path)["step"] == saved_step
+    assert (f"saved step 7 to {path}" in result.stderr) == (fault == "SIGTERM")
     if fault == "no space":
         assert "cannot save the checkpoint" in result.stderr and list(path.parent.iterdir()) == [path]
     assert_same_bits(train(checkpoint=path, resume=True)[0], unbroken[0])
@@ -173,3 +174,16 @@ def test_a_bad_checkpoint_is_refused(path):
 def test_an_unwritable_checkpoint_is_found_before_training(path):
     with pytest.raises(FileNotFoundError, match="cannot save the checkpoint"):
         train(checkpoint=path / "below", callbacks=[After(1, lambda progress: pytest.fail("a step ran"))])
+
+
+def test_a_checkpoint_gives_its_weights_without_resuming(tmp_path):
+    ctx = gl.Context()
+    trained, fresh = (
+        gl.nn.Sequential(gl.nn.Linear(ctx, 3, 4), gl.nn.BatchNorm1d(ctx, 4), gl.nn.Linear(ctx, 4, 2)) for _ in range(2)
+    )
+    data = gl.Dataset(np.random.default_rng(0).normal(size=(64, 3)), np.arange(64) % 2)
+    gl.fit(ctx, trained, data, gl.optim.AdamW(), checkpoint=tmp_path / "run.ckpt")
+    fresh.load_state_dict(gl.training.load_weights(tmp_path / "run.ckpt"))
+    np.testing.assert_equal(fresh.state_dict(), trained.state_dict())
+    with pytest.raises(ValueError, match="load_weights"):
+        fresh.load_state_dict(gl.load((tmp_path / "run.ckpt").rename(tmp_path / "run.safetensors")))

@@ -25,7 +25,13 @@ def _parser() -> argparse.ArgumentParser:
         prog="mnist-eval", description="Measures a network on digits. With no files, it uses a small bundled sample."
     )
     add = parser.add_argument
-    add("model", nargs="?", type=Path, metavar="MODEL", help=f"a .gguf or .onnx file (default: {DEFAULT_MODEL})")
+    add(
+        "model",
+        nargs="?",
+        type=Path,
+        metavar="MODEL",
+        help=f"a .gguf, .safetensors or .onnx file (default: {DEFAULT_MODEL})",
+    )
     digits.add_arguments(parser)
     add(
         "--batch-size",

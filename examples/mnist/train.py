@@ -23,7 +23,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("architecture", nargs="?", default=DEFAULT_ARCHITECTURE, choices=list(models.SHAPES), help="the network")
-    add("model", nargs="?", type=Path, metavar="MODEL", help="the .gguf or .onnx to write (default: NETWORK.gguf)")
+    add(
+        "model",
+        nargs="?",
+        type=Path,
+        metavar="MODEL",
+        help="the .gguf, .safetensors or .onnx to write (default: NETWORK.gguf)",
+    )
     digits.add_arguments(parser)
     count: dict[str, Any] = {"type": _common.positive_int, "metavar": "N"}
     add("--epochs", **count, default=30, help="passes over the data (default: %(default)s)")

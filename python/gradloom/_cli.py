@@ -106,7 +106,9 @@ def _convert(arguments: argparse.Namespace) -> None:
     if arguments.type:
         metadata.pop("general.file_type", None)  # It names the type that the tensors had.
     _files.save(arguments.destination, weights, metadata, type=arguments.type)
-    print(f"wrote {len(weights):,} tensors to {arguments.destination}")
+    types = Counter(entry.type_name for entry in _files.load(arguments.destination)._entries.values())
+    listing = ", ".join(f"{count:,} {name}" for name, count in types.most_common())
+    print(f"wrote {len(weights):,} tensors to {arguments.destination}" + (f": {listing}" if types else ""))
 
 
 def _read_inputs(given: list[str], names: list[str]) -> dict[str, Array]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -41,6 +42,11 @@ class Optimizer:
     lr = _Setting()
     weight_decay = _Setting()
     max_grad_norm = _Setting()
+
+    def __new__(cls, *arguments: object, **settings: object) -> Self:
+        if cls in (SGD, AdamW) and arguments and isinstance(arguments[0], list | tuple | Iterator):
+            raise TypeError(f"{cls.__name__} takes no parameters, as each graph has its own: pass only `lr` and so on")
+        return super().__new__(cls)
 
     def __init__(self, is_adamw: bool, **settings: float) -> None:
         self._handle = _core.Optimizer(is_adamw, _core.OptimizerSettings())

@@ -10,7 +10,7 @@ from .._ops.neural import linear, scaled_dot_product_attention, softmax
 from .._ops.shapes import expand_dims, split, swapaxes, triu
 from .._tensor import Tensor, TensorLike, handle_of
 from ._linear import Linear
-from ._module import Module
+from ._module import OwningModule
 from ._parameters import uniform, zeros
 
 
@@ -24,7 +24,7 @@ def _additive(ctx: Context, mask: TensorLike, name: str, *shapes: tuple[int, ...
     return where(tensor, ctx.full((), -math.inf), ctx.zeros(())) if tensor.dtype.kind == "b" else tensor
 
 
-class MultiheadAttention(Module):
+class MultiheadAttention(OwningModule):
     """Takes (batch, steps, features) unless `batch_first` is false, and returns `outputs, weights`.
 
     A boolean mask is true where attention is forbidden; a float one is added to the scores. The weights are from

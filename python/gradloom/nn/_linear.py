@@ -10,11 +10,11 @@ from .._context import Context
 from .._ops import neural, shapes, windows
 from .._ops.windows import Padding
 from .._tensor import Tensor, TensorLike
-from ._module import Module
+from ._module import OwningModule
 from ._parameters import uniform, zeros
 
 
-class Linear(Module):
+class Linear(OwningModule):
     def __init__(self, ctx: Context, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight = uniform(ctx, (out_features, in_features), in_features)
@@ -24,7 +24,7 @@ class Linear(Module):
         return neural.linear(input, self.weight, self.bias)
 
 
-class Embedding(Module):
+class Embedding(OwningModule):
     """The row `padding_idx` starts as zeros and gets no gradient."""
 
     def __init__(self, ctx: Context, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
@@ -41,7 +41,7 @@ class Embedding(Module):
         return shapes.embedding(input, self.weight, self.padding_idx)
 
 
-class _Convolution(Module):
+class _Convolution(OwningModule):
     _rank: int
     _is_transposed = False
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from .._arrays import Array, exact
+from .._context import Context
 from .._modes import note_call
 from .._tensor import Tensor
 
@@ -124,6 +126,8 @@ class Module:
 
         With `strict=False`, names that only one side has are returned instead of raising ValueError.
         """
+        if isinstance(state_dict, str | os.PathLike):
+            raise TypeError("load_state_dict takes the weights, not a path: pass gl.load(path)")
         tensors = dict(self._tensors())
         given = {id(tensor) for name, tensor in tensors.items() if name in state_dict}
         # Files hold a shared tensor once, and often leave out batch norm's counter, which affects no result.
@@ -134,7 +138,9 @@ class Module:
         ]
         unexpected = [name for name in state_dict if name not in tensors]
         if strict and missing:
-            raise ValueError(f"the weights lack {_some(missing)}")
+            is_checkpoint = f"model/{missing[0]}" in state_dict
+            hint = "; they are a checkpoint, which gl.training.load_weights reads" * is_checkpoint
+            raise ValueError(f"the weights lack {_some(missing)}{hint}")
         if strict and unexpected:
             raise ValueError(f"the model has no place for {_some(unexpected)}")
         shared = [name for name in tensors if name in state_dict]
@@ -167,6 +173,16 @@ class Module:
             for name, member in module._members():
                 if isinstance(member, Tensor):
                     yield f"{prefix}.{name}" if prefix else name, member
+
+
+class OwningModule(Module):
+    """A layer of this package that takes a Context first, to make its tensors in."""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # Python's own message would name the last argument as the missing one.
+        if cls.__module__.startswith("gradloom.") and arguments and not isinstance(arguments[0], Context):
+            raise TypeError(f"{cls.__name__} takes a Context first, not {type(arguments[0]).__name__}")
+        return super().__new__(cls)
 
 
 class _Container(Module):

@@ -6,11 +6,11 @@ from .._arrays import IntOrInts, ints
 from .._context import Context
 from .._ops import neural
 from .._tensor import Tensor, handle_of
-from ._module import Module
+from ._module import OwningModule
 from ._parameters import ones, zeros
 
 
-class _BatchNorm(Module):
+class _BatchNorm(OwningModule):
     _ranks: tuple[int, ...]
 
     def __init__(
@@ -54,7 +54,7 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
-class LayerNorm(Module):
+class LayerNorm(OwningModule):
     def __init__(
         self,
         ctx: Context,
@@ -71,7 +71,7 @@ class LayerNorm(Module):
         return neural.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
-class RMSNorm(Module):
+class RMSNorm(OwningModule):
     def __init__(
         self, ctx: Context, normalized_shape: IntOrInts, eps: float | None = None, elementwise_affine: bool = True
     ) -> None:
@@ -82,7 +82,7 @@ class RMSNorm(Module):
         return neural.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
-class GroupNorm(Module):
+class GroupNorm(OwningModule):
     def __init__(
         self, ctx: Context, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:

@@ -14,7 +14,7 @@ from .._ops.elementwise import sigmoid, tanh
 from .._ops.neural import dropout, linear
 from .._ops.shapes import concat, expand_dims, split, stack, swapaxes
 from .._tensor import Tensor, TensorLike, operands
-from ._module import Module
+from ._module import OwningModule
 from ._parameters import uniform
 
 # (h, c) for an LSTM and (h,) for a GRU. It is empty while the state is zero, which saves the first step's product.
@@ -28,7 +28,7 @@ class _Weights(NamedTuple):
     bias_hh: Tensor | None
 
 
-class _Recurrent(Module):
+class _Recurrent(OwningModule):
     _gates: int
 
     def __init__(

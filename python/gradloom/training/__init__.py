@@ -1,5 +1,6 @@
 """The training loop: `fit`, `evaluate`, and what they report."""
 
+from ._checkpoint import load_weights
 from ._evaluate import evaluate
 from ._fit import fit
 from ._reports import Callback, Epoch, History, Metrics, Progress
@@ -14,6 +15,7 @@ __all__ = [
     "evaluate",
     "fail_job",
     "fit",
+    "load_weights",
     "local_rank",
     "rank",
     "world_size",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -103,6 +104,11 @@ def read(path: Path) -> Checkpoint:
         group, _, name = key.partition("/")
         groups[group][name] = array
     return Checkpoint(place, **groups)
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The parameters and running statistics in a checkpoint of any name, for `load_state_dict` or `gl.save`."""
+    return read(Path(path)).model
 
 
 def _epoch(entry: Any) -> Epoch:

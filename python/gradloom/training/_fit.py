@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +70,8 @@ def fit(
             check_writable(Path(checkpoint))
         setup = Setup(ctx, model, loss, batch_size, physical_batch_size, False if debug else resident, ranks)
         seed = ranks.broadcast(ctx.seed if seed is None else int(seed))
+        if not isinstance(validation, Dataset | numbers.Real | None):
+            raise TypeError(f"fit: validation is a gl.Dataset or a share to hold out, not {type(validation).__name__}")
         if validation is not None and not isinstance(validation, Dataset):
             dataset, validation = dataset.split(validation, seed) if validation else (dataset, None)
         options = _Options(
@@ -149,6 +153,8 @@ class _Run:
                 self._exchange(sweep)
                 if self._is_stopping or self._is_interrupted:
                     break
+            if self._is_interrupted and options.shows_bar is not False:
+                print(f"saved step {progress.step} to {options.checkpoint}", file=sys.stderr, flush=True)
         return progress.history
 
     def _train_epoch(self, began: float) -> None:

@@ -21,6 +21,7 @@ Model = Callable[..., Any]
 Loss = Callable[..., Tensor]
 
 IGNORED_LABEL = -100
+CHECKED_SAMPLES = 64
 
 
 class Sums(NamedTuple):
@@ -101,6 +102,17 @@ class Objective:
         is_distribution = self._loss in (None, cross_entropy) and target.shape == output.shape
         return axes[0] if is_distribution and output.shape[axes[0]] > 1 else None
 
+    def _check_probabilities(self, axis: int) -> None:
+        """A regression whose `loss` was forgotten has the same shapes. The first samples are enough to tell."""
+        first = np.asarray(self._dataset._arrays[-1][:CHECKED_SAMPLES], np.float32)
+        sums = first.sum(axis)
+        # Rows of zeros are padding.
+        if (first < 0).any() or ((abs(sums - 1) > 0.02) & (sums != 0)).any():
+            raise ValueError(
+                "the default loss is cross-entropy, and these targets are not probabilities that add up to 1: "
+                "pass a `loss`, such as gl.mse_loss"
+            )
+
     def _losses(self, output: Any, targets: list[Tensor], axis: int | None) -> Tensor:
         if self._loss is not None and self._loss is not cross_entropy:
             losses = self._loss(output, *targets)
@@ -109,9 +121,12 @@ class Objective:
             return losses
         if axis is None:
             raise ValueError(
-                "cross-entropy needs a score per class from the model, and class indices or probabilities as targets; "
-                f"for the output {output} and the targets {targets}, pass another `loss`"
+                "cross-entropy needs a score per class from the model, and as targets either integers without the "
+                f"class axis or probabilities; for the output {output} and the targets {targets}, convert the targets "
+                "or pass another `loss`"
             )
+        if self._loss is None and not self._has_labels:
+            self._check_probabilities(axis)
         target = targets[0] if self._has_labels else shapes.moveaxis(targets[0], axis, 1)
         return cross_entropy(shapes.moveaxis(output, axis, 1), target, reduction="none")
 

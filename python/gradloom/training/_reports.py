@@ -136,6 +136,8 @@ Callbacks = Iterable[Callback | Listener]
 
 def listeners(callbacks: Callbacks) -> tuple[list[Listener], list[Listener]]:
     """The functions to call after a step, and after an epoch."""
+    if callable(callbacks) or isinstance(callbacks, Callback):
+        raise TypeError("callbacks is a list: put the one callback in brackets")
     on_step: list[Listener] = []
     on_epoch: list[Listener] = []
     for callback in callbacks:

@@ -42,6 +42,8 @@ class Setup:
     def __post_init__(self) -> None:
         if not isinstance(self.context, Context):
             raise TypeError(f"the first argument must be a Context, not {type(self.context).__name__}")
+        if self.loss is not None and not callable(self.loss):
+            raise TypeError(f"loss is a function of the output and the target, such as gl.mse_loss, not {self.loss!r}")
         self.batch_size = at_least(1, "batch_size", self.batch_size)
         physical = self.batch_size if self.physical_batch_size is None else self.physical_batch_size
         self.piece_size = min(at_least(1, "physical_batch_size", physical), self.batch_size)
