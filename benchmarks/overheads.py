@@ -59,7 +59,9 @@ def _build_and_plan(steps: int) -> float:
 
 
 def planning() -> Iterator[Row]:
-    short, long = (min(_build_and_plan(steps) for _ in range(3)) for steps in (100, 1000))
+    # In turns of equal length, so that a quiet moment on a shared machine cannot favour the short one.
+    turns = [(statistics.mean(_build_and_plan(100) for _ in range(10)), _build_and_plan(1000)) for _ in range(7)]
+    short, long = map(statistics.median, zip(*turns, strict=True))
     yield "Build and plan a training LSTM of 100 steps", f"{1e3 * short:.0f} ms", ""
     yield "The same of 1,000 steps", f"{1e3 * long:.0f} ms, {long / short:.1f}x", "near 10x"
 

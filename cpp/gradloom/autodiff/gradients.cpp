@@ -31,8 +31,7 @@ void check_scalar(std::string_view op, const Tensor& loss) {
 
 // The gradients of those `wanted` tensors that the scalar at the end of `order` depends on.
 std::unordered_map<const Node*, Tensor> propagate(const Tensors& order, const NodeSet& wanted) {
-  NodeSet varying;
-  varying.insert(wanted.begin(), wanted.end());
+  NodeSet varying = wanted;
   const auto varies = [&](const Tensor& tensor) { return varying.contains(tensor.node()); };
   for (const Tensor& tensor : order) {
     if (is_float(tensor.dtype()) && !tensor.op().stops_gradient && std::ranges::any_of(tensor.inputs(), varies))

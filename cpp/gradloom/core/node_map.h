@@ -1,9 +1,9 @@
 // Hash tables keyed by node, for walks over large graphs.
 #pragma once
 
+#include <bitset>
 #include <memory_resource>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "gradloom/core/tensor.h"
 
@@ -24,6 +24,24 @@ class Pooled : private std::pmr::monotonic_buffer_resource, public Table {
 
 template <class Value>
 using NodeMap = Pooled<std::pmr::unordered_map<const Node*, Value, ByCreation>>;
-using NodeSet = Pooled<std::pmr::unordered_set<const Node*, ByCreation>>;
+
+// A bit for each node, in pages of consecutive ids.
+class NodeSet {
+ public:
+  // Says whether the node is new.
+  bool insert(const Node* node) {
+    auto bit = pages_[node->id / kPageSize][node->id % kPageSize];
+    return !bit && (bit = true);
+  }
+  bool contains(const Node* node) const {
+    const auto page = pages_.find(node->id / kPageSize);
+    return page != pages_.end() && page->second[node->id % kPageSize];
+  }
+  bool empty() const { return pages_.empty(); }
+
+ private:
+  static constexpr uint64_t kPageSize = 256;
+  std::unordered_map<uint64_t, std::bitset<kPageSize>> pages_;
+};
 
 }  // namespace gradloom

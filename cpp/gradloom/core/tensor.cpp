@@ -73,13 +73,13 @@ Tensors topological_order(const Tensors& roots) {
   NodeSet seen;
   std::vector<std::pair<const Tensor*, size_t>> path;
   for (const Tensor& root : roots) {
-    if (seen.insert(root.node()).second) path.emplace_back(&root, 0);
+    if (seen.insert(root.node())) path.emplace_back(&root, 0);
     while (!path.empty()) {
       auto& [tensor, next] = path.back();
       if (next == tensor->inputs().size()) {
         order.push_back(*tensor);
         path.pop_back();
-      } else if (const Tensor& input = tensor->input(next++); seen.insert(input.node()).second) {
+      } else if (const Tensor& input = tensor->input(next++); seen.insert(input.node())) {
         path.emplace_back(&input, 0);
       }
     }
