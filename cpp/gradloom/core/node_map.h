@@ -10,12 +10,12 @@
 namespace gradloom {
 
 // Nodes that are near each other in a graph were mostly made at nearly the same time. Hashed by that order, with the
-// entries in one pool, a walk stays in cache however large the graph is.
+// entries in one pool, a walk visits memory nearly in order.
 struct ByCreation {
   size_t operator()(const Node* node) const { return node->id; }
 };
 
-// Its memory is freed only when it is.
+// A table whose entries come from one pool, which is freed only with the table.
 template <class Table>
 class Pooled : private std::pmr::monotonic_buffer_resource, public Table {
  public:
@@ -31,7 +31,9 @@ class NodeSet {
   // Says whether the node is new.
   bool insert(const Node* node) {
     auto bit = pages_[node->id / kPageSize][node->id % kPageSize];
-    return !bit && (bit = true);
+    const bool is_new = !bit;
+    bit = true;
+    return is_new;
   }
   bool contains(const Node* node) const {
     const auto page = pages_.find(node->id / kPageSize);

@@ -1,7 +1,6 @@
 #include <algorithm>
-#include <unordered_map>
-#include <unordered_set>
 
+#include "gradloom/core/node_map.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/views.h"
 #include "gradloom/passes/passes.h"
@@ -54,8 +53,8 @@ class ScaleFolder {
   }
 
   const OpDef &multiply_ = elementwise_op("multiply"), &add_ = elementwise_op("add");
-  std::unordered_map<const Node*, int> uses_;
-  std::unordered_set<const Node*> invariant_;
+  NodeMap<int> uses_;
+  NodeSet invariant_;
 };
 
 }  // namespace

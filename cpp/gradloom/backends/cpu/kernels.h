@@ -141,6 +141,8 @@ struct Kernels {
   // Copies a block's a to out[out_rows[m] + k / kRun * run_step + k % kRun].
   void (*pack_strips)(const Block& block, float* out, const int64_t* out_rows, int64_t run_step);
 
+  // False if any is infinite or NaN, and also if their sum overflows. No zero may be skipped beside those.
+  bool (*all_finite)(const float* values, int64_t count);
   // Sets is_live[m] if any a[a_rows[m] + k * depth_stride] is not zero, and else clears it.
   void (*find_live_rows)(const float* a, const int64_t* a_rows, int64_t rows, int64_t depth_stride, int64_t depth,
                          int64_t* is_live);

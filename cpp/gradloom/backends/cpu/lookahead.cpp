@@ -20,7 +20,6 @@ void Lookahead::run_tiles(void (*tile)(const Block&), Block block, int64_t heigh
     block.prefetch_step = 0;
     if (count_ > 0) {
       Span& span = spans_[count_ - 1];
-
       now = std::min(tiles, ceil_div(span.bytes, per_tile));
       block.prefetch = span.start;
       block.prefetch_step = step;

@@ -1,7 +1,6 @@
 #include "gradloom/backends/cpu/packer.h"
 
 #include <atomic>
-#include <cmath>
 
 namespace gradloom::cpu {
 
@@ -12,7 +11,6 @@ bool Packer::run(const Frame& frame, const ProductForm& form, const Panels& pane
   constexpr int64_t kDepthAtOnce = 1024;
   const int64_t items = form.b_items.count(), matrices = std::ssize(form.parts) * items;
   if (matrices == 0) return checks;
-  const FoldFunction sum = find_named(panels.kernels.float_folds, "add");
   std::atomic<bool> is_finite = checks;
   const int64_t shares = ceil_div(tasks_, matrices);
   // Each share reads one stretch of memory.
@@ -31,9 +29,8 @@ bool Packer::run(const Frame& frame, const ProductForm& form, const Panels& pane
         panels.kernels.pack_panels(out + k.first * panels.width, panel_stride, panels.width, b,
                                    depth.range(k.first, k.size(), room), form.b_column_stride, k.size(), n.size());
         for (int64_t panel = 0; checks && panel * panels.width < n.size(); ++panel) {
-          float total;
-          sum(&total, out + panel * panel_stride + k.first * panels.width, 1, k.size() * panels.width);
-          if (!std::isfinite(total)) is_finite = false;
+          if (!panels.kernels.all_finite(out + panel * panel_stride + k.first * panels.width, k.size() * panels.width))
+            is_finite = false;
         }
       });
     }

@@ -1,6 +1,5 @@
 // Matrix products in which one operand turns out to be mostly zeros, as one-hot rows and many images are. Each run
 // samples both operands, and skips the zeros of one if that is faster. Only the order of the sums changes.
-#include <cmath>
 #include <utility>
 
 #include "gradloom/backends/cpu/blocking.h"
@@ -161,9 +160,7 @@ class SparseProduct {
            {piece + column - columns.first, group_, 1}, chunk.size(), count);
       column += count;
     }
-    float total;
-    sum_(&total, piece, 1, chunk.size() * group_);
-    return std::isfinite(total);
+    return kernels_.all_finite(piece, chunk.size() * group_);
   }
 
   void run_task(const Frame& frame, Range lines, Range columns, std::byte* scratch) const {
@@ -207,7 +204,6 @@ class SparseProduct {
   }
 
   const Kernels& kernels_;
-  FoldFunction sum_ = find_named(kernels_.float_folds, "add");
   bool is_transposed_;
   int64_t lines_, columns_, depth_, group_, chunk_;
   Strides sparse_, dense_;

@@ -39,6 +39,7 @@ constexpr Kernels all_kernels() {
                   .skinny_by_dots = skinny_by_dots,
                   .pack_panels = pack_panels,
                   .pack_strips = pack_strips,
+                  .all_finite = all_finite,
                   .find_live_rows = find_live_rows,
                   .sparse_vectors = kSparseVectors,
                   .list_nonzeros = list_nonzeros,

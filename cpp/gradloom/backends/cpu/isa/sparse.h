@@ -1,6 +1,7 @@
 // The inner loops of products that skip zeros.
 #pragma once
 
+#include "gradloom/backends/cpu/isa/maps.h"
 #include "gradloom/backends/cpu/isa/packing.h"
 
 namespace gradloom::cpu {
@@ -8,6 +9,12 @@ namespace {
 
 // Enough sums to keep the multipliers busy, in rows short enough that many fit level 1.
 constexpr int kSparseVectors = kWidth == 16 ? 8 : 12;
+
+bool all_finite(const float* values, int64_t count) {
+  float total;
+  float_fold<Sum{}>(&total, values, 1, count);
+  return __builtin_isfinite(total);
+}
 
 // For rows that are neighbours in memory, at most kRowsAtOnce of them.
 constexpr int kRowsAtOnce = 128;
