@@ -68,7 +68,7 @@ test-neon: $(VENV)/tools doctest
 	$(BIN)/ctest --test-dir build/neon --output-on-failure --parallel $(JOBS)
 
 fuzz: $(VENV)/installed
-	$(PY) tests/random_graphs.py --count 10000
+	cd tests && $(PY) -m support.random_graphs --count 10000
 
 bench: $(VENV)/installed $(VENV)/peers
 	$(PY) -m benchmarks.run $(ARGS)

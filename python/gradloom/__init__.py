@@ -4,9 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import init, optim
-from ._backends import backends
-from ._context import Context
-from ._graph import Graph, grad
+from ._frontend import Context, Graph, Tensor, grad
+from ._frontend.backends import backends
 from ._ops.elementwise import (
     abs,
     acos,
@@ -147,16 +146,15 @@ from ._ops.windows import (
     max_pool1d,
     max_pool2d,
 )
-from ._tensor import Tensor
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import data, nn, onnx, training
     from ._compile import compile
-    from ._custom import custom_op, numpy_op
-    from ._dlpack import from_dlpack
     from ._files import load, save
+    from ._frontend.custom import custom_op, numpy_op
+    from ._frontend.dlpack import from_dlpack
     from .data import Dataset, read_idx
     from .training import evaluate, fit
 else:
@@ -164,9 +162,9 @@ else:
     _LATE_MODULES = ("data", "nn", "onnx", "training")
     _LATE_NAMES = {
         "compile": "_compile",
-        "custom_op": "_custom",
-        "numpy_op": "_custom",
-        "from_dlpack": "_dlpack",
+        "custom_op": "_frontend.custom",
+        "numpy_op": "_frontend.custom",
+        "from_dlpack": "_frontend.dlpack",
         "load": "_files",
         "save": "_files",
         "Dataset": "data",

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _backends, _core, _files
+from . import _core, _files
 from ._arrays import Array, natural_dtype
-from ._context import Context
 from ._files._npy import read_array, write_array
 from ._files._types import FLOATS, QUANTIZED
-from ._graph import Graph
+from ._frontend import Context, Graph, backends
 
 if TYPE_CHECKING:
     from .onnx import Model
@@ -57,7 +56,7 @@ def _info(_: argparse.Namespace) -> None:
         print(f"gradloom {version('gradloom')}")
     except PackageNotFoundError:
         print("gradloom, not installed")
-    print(f"backends: {', '.join(_backends.backends())}")
+    print(f"backends: {', '.join(backends.backends())}")
     print(f"instruction set: {_core.default_isa()} (available: {', '.join(_core.available_isas())})")
     print(f"threads: {_core.default_thread_count()}")
 

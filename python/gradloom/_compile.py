@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from ._arrays import Array, natural_dtype
-from ._context import Context, open_contexts
-from ._graph import Graph
+from ._frontend import Context, Graph, Tensor, open_contexts
 from ._modes import HasMode, called_modules
-from ._tensor import Tensor
 
 if TYPE_CHECKING:
     from .optim import Optimizer

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ._blame import blames_arguments
-from ._tensor import Tensor, handle_of
+from ._frontend import Tensor, blames_arguments, handle_of
 
 __all__ = ["normal", "uniform"]
 

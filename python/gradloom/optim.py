@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 
 from . import _core
 from ._arrays import Array
-from ._graph import Graph
-from ._tensor import Tensor, handle_of
+from ._frontend import Graph, Tensor, handle_of
 
 __all__ = ["SGD", "AdamW", "Optimizer", "cosine_schedule", "linear_schedule", "step_schedule"]
 

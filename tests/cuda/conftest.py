@@ -19,7 +19,7 @@ def _is_real():
 @pytest.fixture
 def emulated_gpu(monkeypatch):
     pytest.importorskip("cupy")
-    from emulator import EmulatedGpu
+    from support.emulator import EmulatedGpu
 
     return EmulatedGpu().install(monkeypatch)
 

@@ -113,7 +113,7 @@ def test_mnist(data_dir, tmp_path, model, least):
 
 @pytest.mark.parametrize("first", range(0, 360, 15))
 def test_random_graphs(first):
-    from random_programs import expressions, networks
+    from support.random_programs import expressions, networks
 
     for seed in range(first, first + 15):
         (networks if seed % 3 == 0 else expressions).check(seed, {"cuda": gl.Context("cuda")}, [])

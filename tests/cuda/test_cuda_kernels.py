@@ -6,7 +6,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom._cuda import jobs, lower, maps, products, tiling
-from op_cases.harness import assert_close
+from support.op_cases.harness import assert_close
 
 TF32_TOLERANCE = 4 * 2.0**-11
 

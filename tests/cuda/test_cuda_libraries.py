@@ -14,8 +14,8 @@ import pytest
 
 cupy = pytest.importorskip("cupy")
 
-from emulator.signatures import real_parameters  # noqa: E402
 from gradloom._cuda import compiler, driver  # noqa: E402
+from support.emulator.signatures import real_parameters  # noqa: E402
 
 C_TYPES = {
     "cublasHandle_t*": ctypes.POINTER(ctypes.c_void_p),

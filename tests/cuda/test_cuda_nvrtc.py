@@ -8,7 +8,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom._cuda import jobs, lower, tiling
-from gradloom._tensor import elementwise
+from gradloom._frontend import elementwise
 
 
 def one_of_each_kernel(ctx):

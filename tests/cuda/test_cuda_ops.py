@@ -5,7 +5,7 @@ import zlib
 
 import gradloom as gl
 import pytest
-from op_cases import CASES, HALF_DTYPES, LAYOUTS, assert_same, run_case
+from support.op_cases import CASES, HALF_DTYPES, LAYOUTS, assert_same, run_case
 
 SMALL = 6000  # Elements.
 PARTS = 8

@@ -6,7 +6,7 @@ from unittest import mock
 import gradloom as gl
 import numpy as np
 import pytest
-from op_cases.harness import assert_close
+from support.op_cases.harness import assert_close
 
 from benchmarks import gradloom_side, workloads
 from benchmarks.workloads import WORKLOADS
@@ -69,7 +69,7 @@ def test_a_frozen_residual_unit_keeps_its_weights(gpu):
 
 
 def test_a_step_is_one_graph_and_the_optimizer_one_launch(emulated_gpu):
-    from emulator.streams import Graph
+    from support.emulator.streams import Graph
 
     ctx = gl.Context("cuda")
     params = [ctx.param(np.ones(size)) for size in (3, 500, 70, 9)]

@@ -14,7 +14,7 @@ from .products import suits_cublas
 from .steps import Operand, parse_step
 
 if TYPE_CHECKING:
-    from .._tensor import Tensor
+    from .._frontend import Tensor
 
 
 class Buffer:

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from .._arrays import Array
-from .._tensor import Tensor
+from .._frontend import Tensor
 from ._errors import naming
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

@@ -8,8 +8,7 @@ from numpy.typing import DTypeLike
 
 from .. import _core
 from .._arrays import dtype_name
-from .._blame import blames_arguments
-from .._tensor import Tensor, TensorLike, call, elementwise, optional
+from .._frontend import Tensor, TensorLike, blames_arguments, call, elementwise, optional
 
 
 @blames_arguments

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from .. import _core
 from .._arrays import IntOrInts, ints
-from .._blame import blames_arguments
-from .._tensor import Tensor, TensorLike, call, operands, optional, with_indices
+from .._frontend import Tensor, TensorLike, blames_arguments, call, operands, optional, with_indices
 
 TensorOrNone = TensorLike | None
 

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from .. import _core
-from .._blame import blames_arguments
-from .._tensor import Axes, Tensor, axes_list, call, elementwise, handle_of
+from .._frontend import Axes, Tensor, axes_list, blames_arguments, call, elementwise, handle_of
 
 
 def _in_dtype(dtype: DTypeLike | None, function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -> Tensor:

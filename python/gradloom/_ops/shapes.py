@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _core
 from .._arrays import IntOrInts, dtype_name, ints
-from .._blame import blames_arguments
-from .._tensor import Axes, Tensor, TensorLike, axes_list, call, handle_of, operands, with_indices
+from .._frontend import Axes, Tensor, TensorLike, axes_list, blames_arguments, call, handle_of, operands, with_indices
 
 
 @blames_arguments

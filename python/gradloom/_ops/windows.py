@@ -9,8 +9,7 @@ import numpy as np
 
 from .. import _core
 from .._arrays import IntOrInts, ints
-from .._blame import blames_arguments
-from .._tensor import Tensor, TensorLike, call, operands, optional
+from .._frontend import Tensor, TensorLike, blames_arguments, call, operands, optional
 
 # A width, one per axis, a (before, after) pair per axis, "same" or "valid".
 Padding = IntOrInts | Sequence[IntOrInts] | str

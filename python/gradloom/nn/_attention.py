@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-from .._context import Context
+from .._frontend import Context, Tensor, TensorLike, handle_of
 from .._ops.elementwise import where
 from .._ops.neural import linear, scaled_dot_product_attention, softmax
 from .._ops.shapes import expand_dims, split, swapaxes, triu
-from .._tensor import Tensor, TensorLike, handle_of
 from ._linear import Linear
 from ._module import OwningModule
 from ._parameters import uniform, zeros

@@ -6,10 +6,9 @@ import math
 
 from .. import init
 from .._arrays import IntOrInts, ints
-from .._context import Context
+from .._frontend import Context, Tensor, TensorLike
 from .._ops import neural, shapes, windows
 from .._ops.windows import Padding
-from .._tensor import Tensor, TensorLike
 from ._module import OwningModule
 from ._parameters import uniform, zeros
 

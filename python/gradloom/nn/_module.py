@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from .._arrays import Array, exact
-from .._context import Context
+from .._frontend import Context, Tensor
 from .._modes import note_call
-from .._tensor import Tensor
 
 
 class IncompatibleKeys(NamedTuple):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from .._arrays import IntOrInts, ints
-from .._context import Context
+from .._frontend import Context, Tensor, handle_of
 from .._ops import neural
-from .._tensor import Tensor, handle_of
 from ._module import OwningModule
 from ._parameters import ones, zeros
 

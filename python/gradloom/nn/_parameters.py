@@ -6,8 +6,7 @@ import math
 
 from .. import init
 from .._arrays import IntOrInts
-from .._context import Context
-from .._tensor import Tensor
+from .._frontend import Context, Tensor
 
 
 def zeros(ctx: Context, shape: IntOrInts, role: str = "param", dtype: str = "float32") -> Tensor:

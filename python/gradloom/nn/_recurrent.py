@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._context import Context
+from .._frontend import Context, Tensor, TensorLike, operands
 from .._ops.elementwise import sigmoid, tanh
 from .._ops.neural import dropout, linear
 from .._ops.shapes import concat, expand_dims, split, stack, swapaxes
-from .._tensor import Tensor, TensorLike, operands
 from ._module import OwningModule
 from ._parameters import uniform
 

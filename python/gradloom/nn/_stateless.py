@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._arrays import IntOrInts
-from .._context import Context
+from .._frontend import Context, Tensor
 from .._ops import neural, shapes, windows
 from .._ops.elementwise import clip, relu, sigmoid, tanh
 from .._ops.windows import Padding
-from .._tensor import Tensor
 from ._module import Module
 
 

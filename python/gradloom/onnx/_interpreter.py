@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._context import Context
+from .._frontend import Context
 from ._converters import CONVERTERS, Call
 from ._program import Program
 from ._values import UnsupportedError, settled

@@ -11,8 +11,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from .._arrays import converted, natural_dtype
-from .._context import Context
-from .._tensor import Tensor, TensorLike
+from .._frontend import Context, Tensor, TensorLike
 from ..nn import Module
 from ._interpreter import Interpreter
 from ._patterns import with_fused_layers

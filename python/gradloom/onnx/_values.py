@@ -7,8 +7,7 @@ from onnx import TensorProto, helper
 
 from .. import _core
 from .._arrays import Array
-from .._context import Context
-from .._tensor import Tensor
+from .._frontend import Context, Tensor
 
 Value = Tensor | Array
 DType = np.dtype[Any]

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, natural_dtype
-from .._context import Context
-from .._graph import Graph
+from .._frontend import Context, Graph, Tensor
 from .._ops.shapes import take
-from .._tensor import Tensor
 from ..data import Dataset
 from ._objective import Sums
 

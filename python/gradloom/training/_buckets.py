@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._context import Context
+from .._frontend import Context, Tensor
 from .._ops.shapes import concat
-from .._tensor import Tensor
 from ._world import World
 
 # 16 MB: large enough to hide a message's latency, and small enough to stage on the host.

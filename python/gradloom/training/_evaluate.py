@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from .._context import Context
+from .._frontend import Context
 from ..data import Dataset
 from ._objective import Loss, Model
 from ._reports import Bar, Callbacks, Metrics, Progress, listeners

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._context import Context
+from .._frontend import Context
 from ..data import Dataset
 from ..optim import Optimizer
 from ._checkpoint import check_writable

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import Array
+from .._frontend import Tensor
 from .._ops import reductions, shapes
 from .._ops.elementwise import maximum
 from .._ops.neural import cross_entropy
-from .._tensor import Tensor
 from ..data import Dataset
 
 Model = Callable[..., Any]

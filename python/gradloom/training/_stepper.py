@@ -8,8 +8,7 @@ from collections import Counter
 import numpy as np
 
 from .._arrays import Array
-from .._graph import Graph
-from .._tensor import Tensor
+from .._frontend import Graph, Tensor
 from ..optim import Optimizer
 from ._buckets import Buckets
 from ._sweep import Sweep

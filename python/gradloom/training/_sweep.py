@@ -8,9 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._arrays import Array
-from .._context import Context
-from .._graph import Graph
-from .._tensor import Tensor
+from .._frontend import Context, Graph, Tensor
 from ..data import Dataset
 from ._batches import Uploads, open_batches
 from ._objective import Loss, Model, Objective

@@ -5,7 +5,7 @@ from typing import Literal
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._values import UnsupportedError
 from .registry import Call, axis_of, converts
 

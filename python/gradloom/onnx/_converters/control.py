@@ -7,7 +7,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._arrays import Array
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Program
 from .._values import UnsupportedError, Value, dtype_of, known, tensor_dtype, varying_source
 from .registry import Call, Ints, along, axis_of, converts

@@ -9,7 +9,7 @@ import numpy as np
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Node
 from .._values import TENSOR_DTYPES, DType, UnsupportedError, Value, dtype_of, is_float, tensor_dtype, varying_source
 from .registry import Call, Fixed, converts

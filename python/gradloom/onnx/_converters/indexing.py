@@ -7,7 +7,7 @@ import numpy as np
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._values import Value, is_float
 from .registry import Call, Fixed, along, axis_of, converts
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Node
 from .activations import log_softmax
 from .registry import Call, Fixed, Ints, axis_of, converts

@@ -7,7 +7,7 @@ import numpy as np
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .registry import converts
 
 Labelled = tuple[Tensor, list[str]]  # A tensor with a label for each axis.

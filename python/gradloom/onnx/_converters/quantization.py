@@ -9,7 +9,7 @@ import numpy as np
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Node
 from .._values import DType, UnsupportedError, Value, dtype_of, tensor_dtype
 from .registry import Call, Converter, Fixed, along, axis_of, converts

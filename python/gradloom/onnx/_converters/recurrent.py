@@ -7,7 +7,7 @@ from typing import Literal
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Node
 from . import activations as nonlinear
 from .registry import Call, Fixed, converts

@@ -8,7 +8,7 @@ import numpy as np
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._values import Value, is_float
 from .registry import Call, Ints, along, axis_of, converts
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import gradloom as gl
 
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Node
 from .registry import Call, Ints, converts
 from .resampling import sampled

@@ -16,8 +16,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._arrays import Array
-from ..._context import Context
-from ..._tensor import Tensor
+from ..._frontend import Context, Tensor
 from .._program import Node, Program
 from .._values import Value, as_tensor, known
 

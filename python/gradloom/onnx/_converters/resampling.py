@@ -9,7 +9,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._arrays import Array
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._values import is_float
 from .registry import Ints, axis_of, converts
 

@@ -7,7 +7,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._arrays import Array
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._values import UnsupportedError, dtype_of
 from .registry import Call, Fixed, along, axis_of, converts
 

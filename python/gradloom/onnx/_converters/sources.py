@@ -8,7 +8,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._arrays import Array
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._values import MAX_FOLDED_SIZE, Value, dtype_of, is_float, tensor_dtype
 from .registry import Call, Ints, converts
 

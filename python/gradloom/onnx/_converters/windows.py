@@ -10,7 +10,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._arrays import Array
-from ..._tensor import Tensor
+from ..._frontend import Tensor
 from .._program import Node
 from .indexing import scatter_rows
 from .registry import Call, Ints, converts

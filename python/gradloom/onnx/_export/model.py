@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 import gradloom as gl
 
 from ..._files import replacing
-from ..._graph import Graph
+from ..._frontend import Graph
 from .._values import UnsupportedError
 from .batch import FixedBatchError, batch_places, operands
 from .primitives import RULES

@@ -1,0 +1,56 @@
+"""Choosing a backend by name."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+from .. import _core
+from .._launch import share_of_cores
+
+MAX_THREADS = 1024
+
+
+def canonical_name(name: str) -> str:
+    """Such as "cuda:0" for "CUDA0"."""
+    lowered = str(name).strip().lower()
+    if lowered in ("cpu", "reference"):
+        return lowered
+    if match := re.fullmatch(r"cuda(?::?([0-9]+))?", lowered):
+        return f"cuda:{int(match[1] or 0)}"
+    raise ValueError(f"unknown backend {name!r}: use 'cpu', 'reference', 'cuda' or 'cuda:N'")
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is None:
+        return share_of_cores(_core.default_thread_count())
+    if not 1 <= operator.index(threads) <= MAX_THREADS:
+        raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    return threads
+
+
+def open_device(name: str, fast_math: bool) -> Any:
+    """The backend object that is written in Python, or None for those in the core."""
+    if name in ("cpu", "reference"):
+        return None
+    from .._cuda import device, driver
+
+    return device.Device(driver.open_driver(int(name.partition(":")[2])), fast_math)
+
+
+def core_backend(name: str, device: Any, threads: int, fast_math: bool) -> _core.Backend:
+    if device is not None:
+        return _core.python_backend(device)
+    return _core.cpu_backend(threads, fast_math) if name == "cpu" else _core.reference_backend()
+
+
+def backends() -> list[str]:
+    """The names of the backends that this machine can use. The first GPU is "cuda", the next "cuda:1"."""
+    try:
+        from .._cuda.driver import device_count
+
+        gpus = device_count()
+    except RuntimeError:
+        gpus = 0
+    return ["cpu", "reference", *(f"cuda:{index}" if index else "cuda" for index in range(gpus))]

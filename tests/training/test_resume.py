@@ -1,0 +1,188 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import gradloom as gl
+import numpy as np
+import pytest
+from gradloom.training import _fit
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+from support import FIXTURES, training_runs
+from support.training_runs import STEPS_PER_EPOCH, After, assert_same_bits, samples, train
+
+# `train(checkpoint=..., steps=7)` as format version 1 wrote it. It must stay readable, so never write it again.
+VERSION_1 = FIXTURES / "checkpoint-v1.safetensors"
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return train()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.ckpt"
+
+
+@pytest.fixture
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda *ignored: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def place(path):
+    with safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["place"])
+
+
+def timeless(history):
+    return [replace(epoch, seconds=0) for epoch in history]
+
+
+@pytest.mark.parametrize("step", [1, 4, STEPS_PER_EPOCH, 7, 15])
+def test_ctrl_c_saves_and_the_run_resumes_to_the_same_bits(unbroken, path, ctrl_c, step):
+    with pytest.raises(KeyboardInterrupt):
+        train(checkpoint=path, callbacks=[After(step, ctrl_c)])
+    assert place(path)["step"] == step and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    state, history = train(checkpoint=path, resume=True)
+    assert_same_bits(state, unbroken[0])
+    assert timeless(history) == timeless(unbroken[1])
+
+
+def test_ctrl_c_without_a_checkpoint_stops_at_once(ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=[After(2, ctrl_c), After(3, lambda progress: pytest.fail("another step ran"))])
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("physical", [8, 16])
+def test_a_run_in_instalments_is_the_same(path, resident, physical):
+    def run(**options):
+        return train(resident=resident, physical_batch_size=physical, optimizer=gl.optim.SGD(1, 0.9), **options)
+
+    for steps in (3, 3, 5, 11, None, None):
+        state, history = run(checkpoint=path, resume=True, steps=steps)
+        assert history[-1].step == (steps or 15)
+    assert_same_bits(state, run()[0])
+    assert len(history) == 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "saved_step"),
+    [
+        ("SIGKILL", -signal.SIGKILL, 6),
+        ("kill while saving", -signal.SIGKILL, 6),
+        ("no space", 1, 6),
+        ("SIGTERM", -signal.SIGTERM, 7),
+    ],
+)
+def test_a_process_that_dies_resumes_to_the_same_bits(unbroken, path, fault, status, saved_step):
+    options = json.dumps({"checkpoint": str(path), "checkpoint_every": 2, "fault": [fault, 7, 0]})
+    command = [sys.executable, training_runs.__file__, path.parent, options]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == status, result.stderr
+    assert place(path)["step"] == saved_step
+    assert (f"saved step 7 to {path}" in result.stderr) == (fault == "SIGTERM")
+    if fault == "no space":
+        assert "cannot save the checkpoint" in result.stderr and list(path.parent.iterdir()) == [path]
+    assert_same_bits(train(checkpoint=path, resume=True)[0], unbroken[0])
+
+
+def test_a_long_epoch_is_saved_by_the_clock(path, monkeypatch):
+    monkeypatch.setattr(_fit, "SECONDS_PER_CHECKPOINT", -1)
+    seen = []
+    train(checkpoint=path, callbacks=[After(4, lambda progress: seen.append(place(path)["step"]))])
+    assert seen == [3]
+
+
+def test_a_version_1_checkpoint_still_resumes(unbroken, path):
+    shutil.copy(VERSION_1, path)
+    state, history = train(checkpoint=path, resume=True, callbacks=[After(7, lambda _: pytest.fail("it began anew"))])
+    assert [epoch.step for epoch in history] == [5, 10, 15]
+    for name, expected in unbroken[0].items():
+        np.testing.assert_allclose(state[name], expected, atol=1e-4)
+
+
+def test_a_rate_from_a_callback_is_kept_unless_the_caller_gives_another(path):
+    optimizer = gl.optim.AdamW(0.1)
+    options = {"checkpoint": path, "resume": True, "schedule": None, "epochs": 1}
+    train(optimizer=optimizer, callbacks=[lambda progress: setattr(optimizer, "lr", 0.05)], **options)
+    for given, expected in ((0.1, 0.05), (0.3, 0.3)):
+        resumed = gl.optim.AdamW(given)
+        train(optimizer=resumed, **options)
+        assert resumed.lr == expected
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_unnamed_half_precision_parameters_resume(path, dtype):
+    def run(**options):
+        ctx = gl.Context()
+        params = [ctx.param(np.zeros(shape), dtype) for shape in ((3, 6), (3,))]
+        gl.fit(ctx, lambda x: gl.linear(x.astype(dtype), *params), samples(), gl.optim.AdamW(0.1), **options)
+        return dict(enumerate(map(np.asarray, params)))
+
+    run(checkpoint=path, steps=2)
+    assert_same_bits(run(checkpoint=path, resume=True, steps=4), run(steps=4))
+
+
+def test_nan_weights_never_replace_a_checkpoint(path):
+    ctx = gl.Context()
+    w = ctx.param(1.0)
+    options = {"batch_size": 1, "shuffle": False, "checkpoint": path, "checkpoint_every": 1, "loss": gl.mean}
+    with pytest.raises(FloatingPointError, match="holds NaN after step 2"):
+        gl.fit(ctx, lambda x: gl.sqrt(w * x), gl.Dataset([1.0, 0.0, 1.0]), gl.optim.SGD(0.1), **options)
+    assert place(path)["step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hidden": 9}, "has the shape"),
+        ({"batch_size": 8}, "batch size is 16, not 8"),
+        ({"seed": 2}, "seed is 1, not 2"),
+        ({"validation": 0.4}, "number of samples"),
+        ({"optimizer": gl.optim.SGD(0.1)}, "optimizer is AdamW, not SGD"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused(path, options, cause):
+    shutil.copy(VERSION_1, path)
+    with pytest.raises(ValueError, match=f"run.ckpt: .*{cause}"):
+        train(checkpoint=path, resume=True, **options)
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_a_bad_checkpoint_is_refused(path):
+    whole, tensors = VERSION_1.read_bytes(), load_file(VERSION_1)
+    for write, cause in [
+        (lambda: path.write_bytes(whole[:-10]), "damaged"),
+        (lambda: path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1])), "checksum"),
+        (lambda: path.write_bytes(b""), "not a checkpoint"),
+        (lambda: save_file(tensors, path), "no training state"),
+        (lambda: save_file(tensors, path, {"format": "gradloom-checkpoint", "format_version": "2"}), "version 2"),
+    ]:
+        write()
+        with pytest.raises(ValueError, match=f"run.ckpt: .*{cause}"):
+            train(checkpoint=path, resume=True)
+
+
+def test_an_unwritable_checkpoint_is_found_before_training(path):
+    with pytest.raises(FileNotFoundError, match="cannot save the checkpoint"):
+        train(checkpoint=path / "below", callbacks=[After(1, lambda progress: pytest.fail("a step ran"))])
+
+
+def test_a_checkpoint_gives_its_weights_without_resuming(tmp_path):
+    ctx = gl.Context()
+    trained, fresh = (
+        gl.nn.Sequential(gl.nn.Linear(ctx, 3, 4), gl.nn.BatchNorm1d(ctx, 4), gl.nn.Linear(ctx, 4, 2)) for _ in range(2)
+    )
+    data = gl.Dataset(np.random.default_rng(0).normal(size=(64, 3)), np.arange(64) % 2)
+    gl.fit(ctx, trained, data, gl.optim.AdamW(), checkpoint=tmp_path / "run.ckpt")
+    fresh.load_state_dict(gl.training.load_weights(tmp_path / "run.ckpt"))
+    np.testing.assert_equal(fresh.state_dict(), trained.state_dict())
+    with pytest.raises(ValueError, match="load_weights"):
+        fresh.load_state_dict(gl.load((tmp_path / "run.ckpt").rename(tmp_path / "run.safetensors")))
