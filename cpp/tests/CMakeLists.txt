@@ -29,6 +29,11 @@ add_executable(allocation_test allocation_test.cpp)
 target_link_libraries(allocation_test PRIVATE test_helpers doctest_main)
 add_test(NAME allocation COMMAND allocation_test)
 
+add_executable(promise_test promise_test.cpp)
+target_link_libraries(promise_test PRIVATE gradloom)
+target_compile_options(promise_test PRIVATE -O0)
+add_test(NAME promise COMMAND promise_test)
+
 add_executable(thread_pool_test thread_pool_test.cpp ../gradloom/backends/cpu/thread_pool.cpp)
 target_include_directories(thread_pool_test PRIVATE ..)
 target_link_libraries(thread_pool_test PRIVATE doctest_main Threads::Threads)
@@ -39,7 +44,7 @@ if(GRADLOOM_SANITIZE)
 endif()
 add_test(NAME thread_pool COMMAND thread_pool_test)
 
-set_tests_properties(${tests} allocation thread_pool PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+set_tests_properties(${tests} allocation promise thread_pool PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 
 if(NOT CMAKE_CROSSCOMPILING)
   set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
