@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 
 from .._arrays import Array
-from .._frontend import Tensor
 from ._errors import naming
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -27,8 +26,10 @@ class Entry:
     quantized: tuple[str, Array] | None = None
 
     @classmethod
-    def of(cls, array: Array) -> Entry:
-        return cls(array.shape, array.dtype.newbyteorder("="), lambda: array)
+    def of(cls, value: Any) -> Entry:
+        """What tells its own shape and dtype, as a Tensor does, is read only when it is wanted."""
+        array = value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
+        return cls(tuple(array.shape), array.dtype.newbyteorder("="), lambda: np.asarray(array))
 
     @property
     def type_name(self) -> str:
@@ -86,10 +87,8 @@ def entries_of(tensors: Mapping[str, Any]) -> dict[str, Entry]:
             raise TypeError(f"a tensor's name must be a string that is not empty, not {name!r}")
         if isinstance(tensors, Weights):
             entry = tensors._entries[name]
-        elif isinstance(value := tensors[name], Tensor):
-            entry = Entry(value.shape, value.dtype, value.numpy)
         else:
-            entry = Entry.of(np.asarray(value))
+            entry = Entry.of(tensors[name])
         check_numeric(name, entry.dtype)
         entries[name] = entry
     return entries
