@@ -85,10 +85,7 @@ def entries_of(tensors: Mapping[str, Any]) -> dict[str, Entry]:
     for name in tensors:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a tensor's name must be a string that is not empty, not {name!r}")
-        if isinstance(tensors, Weights):
-            entry = tensors._entries[name]
-        else:
-            entry = Entry.of(tensors[name])
+        entry = tensors._entries[name] if isinstance(tensors, Weights) else Entry.of(tensors[name])
         check_numeric(name, entry.dtype)
         entries[name] = entry
     return entries
