@@ -127,6 +127,8 @@ class Module:
         """
         if isinstance(state_dict, str | os.PathLike):
             raise TypeError("load_state_dict takes the weights, not a path: pass gl.load(path)")
+        for prefix, module in self.named_modules():
+            state_dict = module._adapted(state_dict, prefix and f"{prefix}.")
         tensors = dict(self._tensors())
         given = {id(tensor) for name, tensor in tensors.items() if name in state_dict}
         # Files hold a shared tensor once, and often leave out batch norm's counter, which affects no result.
@@ -166,6 +168,10 @@ class Module:
     def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
         for name, value in vars(self).items():
             yield from _members(name, value)
+
+    def _adapted(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+        """Lets a module translate other layouts of its weights, whose names start with `prefix`."""
+        return weights
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self.named_modules():
