@@ -90,6 +90,6 @@ def test_the_manual_gives_the_counts(outcomes):
 def test_the_manual_lists_the_supported_ops():
     section = MANUAL.read_text().partition("## Supported ops")[2].partition("\n## ")[0]
     listed = re.findall(r"\w+", " ".join(row.split("|")[2] for row in re.findall(r"^\|.*", section, re.M)[2:]))
-    supported = sorted(CONVERTERS.keys() - {"Standardize"})
+    supported = sorted(CONVERTERS.keys() - {"Apply", "Standardize"})
     assert sorted(listed) == supported
     assert f"{len(supported)} op types" in section

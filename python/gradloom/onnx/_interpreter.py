@@ -8,6 +8,7 @@ import numpy as np
 from .._frontend import Context
 from ._converters import CONVERTERS, Call
 from ._program import Program
+from ._support import check_supported
 from ._values import UnsupportedError, settled
 
 
@@ -26,7 +27,8 @@ class Interpreter:
             try:
                 with np.errstate(all="ignore"):
                     results = CONVERTERS[node.op](
-                        Call(self._context, node, self.run), [self._values[name] for name in node.inputs]
+                        Call(self._context, node, self.run, self._run_apart),
+                        [self._values[name] for name in node.inputs],
                     )
                 if any(node.outputs[len(results) :]):
                     raise ValueError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
@@ -37,3 +39,7 @@ class Interpreter:
                 kind = next((kind for kind in (UnsupportedError, TypeError) if isinstance(error, kind)), ValueError)
                 raise kind(f"{node}: {error}") from error
         return [self._values[name] for name in program.outputs]
+
+    def _run_apart(self, program: Program, constants: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
+        check_supported(program, [])
+        return Interpreter(self._context, constants).run(program, inputs)

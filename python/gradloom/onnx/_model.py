@@ -1,8 +1,8 @@
 """An imported model."""
 
-import difflib
 import os
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,11 @@ from ..nn import Module
 from ._interpreter import Interpreter
 from ._patterns import with_fused_layers
 from ._program import Parser, Program
+from ._pytorch import Origins, Recovery, without_copies
 from ._reader import read_model
 from ._support import check_supported
-from ._values import FLOAT_DTYPES, TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, settled
-from ._weights import looks_like_weight, untied, untrained_values
+from ._values import TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, settled
+from ._weights import Trainable, chosen_weights, hint, untrained_values, weight_like
 
 
 class ValueInfo(NamedTuple):
@@ -34,7 +35,13 @@ class Model(Module):
     """Call it with tensors, by position or name. It returns a tensor, or a tuple if it has several outputs."""
 
     def __init__(
-        self, context: Context, path: str | os.PathLike[str], outputs: str | Sequence[str] | None = None
+        self,
+        context: Context,
+        path: str | os.PathLike[str],
+        outputs: str | Sequence[str] | None = None,
+        *,
+        trainable: Trainable | None = None,
+        as_stored: bool = False,
     ) -> None:
         self._context, self._path = context, os.fspath(path)
         self._stored: dict[str, Value] = {}
@@ -45,36 +52,39 @@ class Model(Module):
             program, names = parser.model(proto.graph, proto.opset_import)
             self.value_names = tuple(name for name, unique in names.items() if unique not in parser.constants)
             wanted = [value.name for value in proto.graph.output] if outputs is None else _chosen(outputs, names)
-            program = replace(program, outputs=[names[name] for name in wanted]).pruned()
-            reads = program.reads()
-            taken = [value.name for value in proto.graph.input if names[value.name] in program.inputs]
-            taken = [name for name in taken if outputs is None or names[name] in reads]
-            program = replace(program, inputs=[names[name] for name in taken])
+            program = replace(program, outputs=[names[name] for name in wanted])
+            pruned = program.pruned()
+            reads = pruned.reads()
+            listed = [value.name for value in proto.graph.input if outputs is None or names[value.name] in reads]
+            taken = [name for name in listed if names[name] in program.inputs]
             declared = {v.name: v for v in (*proto.graph.value_info, *proto.graph.output, *proto.graph.input)}
-            problems = [problem for name in taken + wanted for problem in _type_problems(declared.get(name))]
-            check_supported(program, problems)
-            self.inputs = tuple(_described(name, declared.get(name)) for name in taken)
+            check_supported(pruned, [p for name in taken + wanted for p in _type_problems(declared.get(name))])
+            self._listed = {name: _described(name, declared[name]) for name in listed}
+            self.inputs = tuple(self._listed[name] for name in taken)
+            self.optional_inputs = tuple(value for value in self._listed.values() if value not in self.inputs)
             self.outputs = tuple(_described(name, declared.get(name)) for name in wanted)
+            program = replace(program, inputs=[names[name] for name in taken])
+            producer, recovery = proto.producer_name, Recovery(proto.graph, parser)
+            del proto, declared, pruned  # Frees the file's copy of the weights before the context makes its own.
+            self._store(
+                program, parser, producer, recovery if recovery.is_possible and not as_stored else None, trainable
+            )
         except ValueError as error:
             raise (UnsupportedError if isinstance(error, UnsupportedError) else ValueError)(
                 f"{path}: {error}"
             ) from None
-        producer = proto.producer_name
-        del proto, declared  # Frees the file's copy of the weights before the context makes its own.
-        self._program = with_fused_layers(
-            untied(program, parser) if producer == "pytorch" else program, parser.constants
-        )
-        self._store(self._program, parser, stores_only_weights=producer == "gradloom")
 
     def forward(self, /, *positional: TensorLike, **named: TensorLike) -> Any:
         names = [value.name for value in self.inputs]
-        given = dict(zip(names, positional, strict=False)) | named
-        if len(positional) + len(named) != len(names) or given.keys() != set(names):
+        given = dict(zip(names if len(positional) <= len(names) else self._listed, positional, strict=False)) | named
+        if len(positional) + len(named) != len(given) or not set(names) <= given.keys() <= self._listed.keys():
             got = f"{len(positional)} by position" + (f" and {list(named)} by name" if named else "")
-            raise TypeError(f"{self._path}: the model takes the inputs {names}, and was given {got}")
+            optional = f" and may take {[value.name for value in self.optional_inputs]}" * bool(self.optional_inputs)
+            raise TypeError(f"{self._path}: the model takes the inputs {names}{optional}, and was given {got}")
         sizes: dict[str, int] = {}
-        inputs = [self._checked(value, given[value.name], sizes) for value in self.inputs]
-        results = Interpreter(self._context, self._stored).run(self._program, inputs)
+        fed = {name: self._checked(value, given[name], sizes) for name, value in self._listed.items() if name in given}
+        fed |= {name: takes[key](fed[key]) for name, takes in self._origins.items() for key in takes.keys() & fed}
+        results = Interpreter(self._context, self._stored | fed).run(self._program, [fed[name] for name in names])
         if any(isinstance(result, list) for result in results):
             raise UnsupportedError(f"{self._path}: a sequence as an output is not supported")
         tensors = tuple(as_tensor(self._context, result) for result in results)
@@ -90,15 +100,53 @@ class Model(Module):
                 yield name, value
         yield from (pair for pair in super()._members() if not pair[0].startswith("_stored."))
 
-    def _store(self, program: Program, parser: Parser, stores_only_weights: bool) -> None:
-        settings, fixed = untrained_values(program)
-        reads, initializers = program.reads(), set(parser.initializers)
-        for name in [name for name in parser.constants if name in reads]:
-            array = parser.constants.pop(name)
-            may_train = name in initializers and name not in settings and array.dtype.name in FLOAT_DTYPES
-            if may_train and (stores_only_weights or looks_like_weight(array)):
-                is_state = name in fixed and not stores_only_weights
-                self._stored[name] = (self._context.state if is_state else self._context.param)(array, name=name)
+    def _adapted(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+        """Also takes weights as the file stores them, and PyTorch's, which lack the exporter's own constants."""
+        own = dict(self._tensors())
+        given = {name for name in own.keys() | self._as_stored if prefix + name in weights}
+        if given != self._as_stored or given == own.keys() or not self._origins:
+            return ChainMap(weights, {prefix + name: own[name] for name in self._optional})  # type: ignore[arg-type]
+        found = {key: weights[key] for key in weights.keys() - {prefix + name for name in given}}
+        for name in own:
+            takes = self._origins.get(name, {})
+            values = [takes[key](np.asarray(weights[prefix + key])) for key in takes.keys() & given]
+            found[prefix + name] = values[0] if values else self._unstored.get(name, own[name])
+            if not all(np.array_equal(value, values[0]) for value in values[1:]):
+                raise ValueError(
+                    f"{list(takes)} are one parameter, and differ in these weights; load the model with as_stored=True"
+                )
+        return found
+
+    def _store(
+        self, program: Program, parser: Parser, producer: str, recovery: Recovery | None, trainable: Trainable | None
+    ) -> None:
+        """Settles the program, and makes its constants into parameters, buffers and plain values."""
+        arrays, plain = parser.constants, program.pruned()
+        plain = without_copies(plain, parser) if producer == "pytorch" and not recovery else plain
+        weights = weight_like(plain, arrays, takes_all=producer == "gradloom")
+        named = self._as_stored = weights & set(parser.initializers)
+        program = recovery.restored(program).pruned() if recovery else plain
+        # What a call may replace cannot be built into a fused layer.
+        self._program = with_fused_layers(program, {k: v for k, v in arrays.items() if k not in self._listed})
+        floats, fixed = weight_like(self._program, arrays, takes_all=True), untrained_values(self._program)[1]
+        self._origins: Origins = recovery.origins if recovery else {}
+        if recovery:
+            trained = likely = floats & recovery.parameters.keys()
+            derived = {name for name in floats if not named.isdisjoint(self._origins.get(name, ()))}
+            self._unstored = {
+                name: arrays[name].copy() for name in (trained | floats & recovery.paths.keys()) - derived
+            }
+            named = derived | self._unstored.keys()
+        else:
+            trained, likely = (named, named) if producer == "gradloom" else (named - fixed, weights - fixed)
+        self._optional = named - trained - recovery.paths.keys() if recovery else set()
+        if trainable is not None:
+            trained = chosen_weights(trainable, {name: arrays[name] for name in floats}, likely & floats)
+        reads, order = self._program.reads(), dict.fromkeys([*(recovery.paths if recovery else ()), *arrays])
+        for name in [name for name in order if name in reads and name in arrays]:
+            array = arrays.pop(name)
+            if name in trained or name in named:
+                self._stored[name] = (self._context.param if name in trained else self._context.state)(array, name=name)
             else:  # Copied, so that no mapping of the external data outlives the load.
                 value = settled(self._context, array)
                 self._stored[name] = value if isinstance(value, Tensor) else value.copy()
@@ -128,15 +176,23 @@ class Model(Module):
         return given
 
 
-def load(context: Context, path: str | os.PathLike[str], outputs: str | Sequence[str] | None = None) -> Model:
+def load(
+    context: Context,
+    path: str | os.PathLike[str],
+    outputs: str | Sequence[str] | None = None,
+    *,
+    trainable: Trainable | None = None,
+    as_stored: bool = False,
+) -> Model:
     """Reads a model, whose float weights become parameters of `context`.
 
     `outputs` picks values from `model.value_names` to return instead of the file's outputs. What they do not depend
-    on is left out.
+    on is left out. `trainable` picks the parameters, also among Constant nodes: names, patterns such as "*", or a
+    function of a name and an array. `as_stored` ignores what PyTorch's metadata says about the initializers.
     """
     if not isinstance(context, Context):
         raise TypeError(f"load: expected a Context and then a path, not {type(context).__name__}")
-    return Model(context, path, outputs)
+    return Model(context, path, outputs, trainable=trainable, as_stored=as_stored)
 
 
 def _chosen(outputs: str | Sequence[str], names: dict[str, str]) -> list[str]:
@@ -145,8 +201,7 @@ def _chosen(outputs: str | Sequence[str], names: dict[str, str]) -> list[str]:
         raise ValueError("outputs must name at least one value")
     for name in wanted:
         if name not in names:
-            near = difflib.get_close_matches(name, list(names))
-            raise ValueError(f"there is no value {name!r}" + (f"; the nearest names are {near}" if near else ""))
+            raise ValueError(f"there is no value {name!r}{hint(name, names)}")
     return wanted
 
 

@@ -33,6 +33,7 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     attribute_types: dict[str, int] = field(default_factory=dict)
     name: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def bodies(self) -> list["Program"]:
@@ -105,15 +106,17 @@ class Parser:
         self._inline(function, call, {attribute.name: attribute for attribute in call.attribute}, scope, nodes)
         return Program(inputs, nodes, [self._find(name, scope) for name in call.output if name]).pruned()
 
+    def unique(self, wish: str) -> str:
+        name = f"{wish}#{len(self._taken)}" if wish in self._taken else wish
+        self._taken.add(name)
+        return name
+
     def _define(self, name: str, scope: _Scope) -> str:
         if not isinstance(name, str):
             raise ValueError(f"the file is corrupt: the name {name!r} is not text")
-        if not name:
-            return ""
-        unique = f"{name}#{len(self._taken)}" if name in self._taken else name
-        self._taken.add(unique)
-        scope.names[name] = unique
-        return unique
+        if name:
+            scope.names[name] = self.unique(name)
+        return name and scope.names[name]
 
     def _find(self, name: str, scope: _Scope) -> str:
         if name and name not in scope.names:
@@ -161,7 +164,8 @@ class Parser:
             self.constants[outputs[0]] = np.asarray(value, _CONSTANT_DTYPES.get(name))
             return
         types = {name: int(attribute.type) for name, attribute in given.items()}
-        nodes.append(Node(op, inputs, outputs, scope.opsets.get(domain, 0), attributes, types, proto.name))
+        metadata = {entry.key: entry.value for entry in proto.metadata_props if isinstance(entry.value, str)}
+        nodes.append(Node(op, inputs, outputs, scope.opsets.get(domain, 0), attributes, types, proto.name, metadata))
 
     def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
         match attribute.type:

@@ -20,6 +20,8 @@ def check_supported(program: Program, other_problems: list[str]) -> None:
 
 
 def _problems(node: Node) -> Iterator[str]:
+    if node.op == "Apply" and callable(node.attributes.get("function")):  # Made by the importer.
+        return
     if node.op not in CONVERTERS or not 0 < node.opset < 2**31 or not defs.has(node.op, node.opset):
         yield f"op {node.op}" + (f" in opset {node.opset}" if node.op in CONVERTERS else "")
         return

@@ -1,28 +1,38 @@
 """Telling a model's weights from the other tensors that it stores."""
 
-from dataclasses import replace
+import difflib
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from .._arrays import Array
 from ._converters import CONVERTERS
-from ._program import Parser, Program
+from ._program import Program
 from ._values import FLOAT_DTYPES
+
+Trainable = str | Iterable[str] | Callable[[str, Array], bool]
 
 _MASKING_LEVEL = -1e4  # BERT's; later models use lower values.
 
 
-def untied(program: Program, parser: Parser) -> Program:
-    """PyTorch stores weights that happen to be equal once, and gives the others as Identity nodes. Training must
-    move them apart again."""
-    initializers, nodes = set(parser.initializers), []
-    for node in program.nodes:
-        if node.op == "Identity" and node.inputs[0] in initializers:
-            parser.constants[node.outputs[0]] = parser.constants[node.inputs[0]]
-            parser.initializers.append(node.outputs[0])
-        else:
-            nodes.append(node)
-    return replace(program, nodes=nodes)
+def chosen_weights(trainable: Trainable, arrays: Mapping[str, Array], likely: set[str]) -> set[str]:
+    """A full name picks any of the arrays. A pattern or a function picks among the likely weights."""
+    if callable(trainable):
+        return {name for name in arrays if name in likely and trainable(name, arrays[name])}
+    chosen: set[str] = set()
+    for pattern in [trainable] if isinstance(trainable, str) else trainable:
+        if not (found := [pattern] if pattern in arrays else fnmatch.filter(likely, pattern)):
+            raise ValueError(
+                f"trainable: no float tensor that can be trained matches {pattern!r}{hint(pattern, arrays)}"
+            )
+        chosen.update(found)
+    return chosen
+
+
+def hint(name: str, names: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(names))
+    return f"; the nearest names are {near}" if near else ""
 
 
 def untrained_values(program: Program) -> tuple[set[str], set[str]]:
@@ -40,9 +50,17 @@ def untrained_values(program: Program) -> tuple[set[str], set[str]]:
     return settings, fixed
 
 
-def looks_like_weight(array: Array) -> bool:
+def weight_like(program: Program, arrays: Mapping[str, Array], takes_all: bool) -> set[str]:
+    """The float arrays that the program computes with: all of them, or those that look like weights."""
+    names = (program.reads() & arrays.keys()) - untrained_values(program)[0]
+    return {
+        name for name in names if arrays[name].dtype.name in FLOAT_DTYPES and (takes_all or _is_plausible(arrays[name]))
+    }
+
+
+def _is_plausible(array: Array) -> bool:
     """Exporters store the numbers in a formula as scalars, and attention masks as zeros and one very low value."""
-    if array.dtype.name not in FLOAT_DTYPES or array.ndim == 0 or array.size == 0:
+    if array.ndim == 0 or array.size == 0:
         return False
     low, high = float(array.min()), float(array.max())
     is_mask = low <= _MASKING_LEVEL * 0.99 and bool(((array == low) | (array == 0)).all())  # bfloat16 rounds it.

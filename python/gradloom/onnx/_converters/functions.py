@@ -27,10 +27,6 @@ from .registry import Call, Fixed, converts
 )
 def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, ...]:
     """The body implements every attribute of the op's schema, and others were refused at load."""
-    # The interpreter and the check both import the converters.
-    from .._interpreter import Interpreter
-    from .._support import check_supported
-
     node = call.node
     schema: Any = defs.get_schema(node.op, node.opset)  # onnx's type stubs lack half of it.
     names = ["" if value is None else f"input {place}" for place, value in enumerate(inputs)]
@@ -49,9 +45,7 @@ def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, .
     if not function.node:
         raise ValueError("its inputs or attributes do not fit its definition")
     parser = Parser()
-    program = parser.function(function, proto, node.opset)
-    check_supported(program, [])
-    results = iter(Interpreter(call.context, parser.constants).run(program, inputs))
+    results = iter(call.run_apart(parser.function(function, proto, node.opset), parser.constants, inputs))
     return tuple(next(results) if name else None for name in node.outputs)
 
 

@@ -37,7 +37,8 @@ _SETTINGS: list[tuple[Any, Callable[[Array], Any]]] = [
 class Call:
     context: Context
     node: Node
-    run: Callable[[Program, Sequence[Any]], list[Any]]
+    run: Callable[[Program, Sequence[Any]], list[Any]]  # Runs a subgraph, which sees the model's values.
+    run_apart: Callable[[Program, dict[str, Any], Sequence[Any]], list[Any]]  # Runs a program on its own constants.
 
     def tensor(self, value: Value) -> Tensor:
         return as_tensor(self.context, value)

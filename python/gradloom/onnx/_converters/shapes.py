@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,12 @@ from .registry import Call, Ints, along, axis_of, converts
 @converts("Identity")
 def identity(x: Any) -> Any:
     return x
+
+
+@converts("Apply")
+def apply(*inputs: Tensor, function: Callable[..., Tensor]) -> Tensor:
+    """Not an ONNX op: it lays out a module's parameters as the file's nodes take them."""
+    return function(*inputs)
 
 
 @converts("Shape")

@@ -1,9 +1,7 @@
 """Collects ONNX nodes. A value is its name."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,15 +10,12 @@ from onnx import NodeProto, helper, numpy_helper
 from ... import _core
 from ..._arrays import Array
 
-if TYPE_CHECKING:
-    from .batch import Place
-
 Handle = _core.Tensor
 
 
 class Writer:
-    def __init__(self, places: dict[int, Place]) -> None:
-        self.places = places
+    def __init__(self, places: Mapping[int, Any]) -> None:
+        self.places = places  # By node id; each has the `axis` that the batch lies on.
         self.nodes: list[NodeProto] = []
         self.names: dict[int, str] = {}  # By node id.
         self.batch_input: Handle | None = None
