@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from ._arrays import Array, natural_dtype
 from ._frontend import Context, Graph, Tensor, open_contexts
-from ._modes import HasMode, called_modules
+from ._traces import Traces, Watch
 
 if TYPE_CHECKING:
     from .optim import Optimizer
@@ -80,9 +79,8 @@ class Compiled:
         self, function: Callable[..., Any], ctx: Context | None, optimizer: Optimizer | None, max_graphs: int
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._context, self._optimizer, self._max_graphs = function, ctx, optimizer, max_graphs
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._modules: dict[int, HasMode] = {}
+        self._function, self._context, self._optimizer = function, ctx, optimizer
+        self._entries: Traces[_Entry] = Traces(max_graphs)
         self._lock = threading.RLock()
 
     @property
@@ -95,7 +93,6 @@ class Compiled:
         """Forgets all graphs, so that a change in what the function reads from Python takes effect."""
         with self._lock:
             self._entries.clear()
-            self._modules.clear()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         arrays: list[Any] = []
@@ -111,39 +108,30 @@ class Compiled:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def _key(self, signature: Hashable) -> Hashable:
-        return signature, tuple(number for number, module in self._modules.items() if not module.training)
-
     def _entry(self, signature: Hashable, call: Any, arrays: list[Array]) -> _Entry:
         with self._lock:
-            key = self._key(signature)
-            if key not in self._entries or self._entries[key].graph.context._handle.closed:
-                token = called_modules.set(self._modules)
-                try:
-                    entry = self._trace_where_it_fits(call, arrays)
-                finally:
-                    called_modules.reset(token)
-                key = self._key(signature)
-                self._entries[key] = entry
-            self._entries.move_to_end(key)
-            if len(self._entries) > self._max_graphs:
-                self._entries.popitem(last=False)
-            return self._entries[key]
+            trace = functools.partial(self._trace_where_it_fits, call, arrays)
+            entry = self._entries.get(signature, trace)
+            if entry.graph.context._handle.closed:
+                self._entries.clear()
+                entry = self._entries.get(signature, trace)
+            return entry
 
-    def _trace_where_it_fits(self, call: Any, arrays: list[Array]) -> _Entry:
+    def _trace_where_it_fits(self, call: Any, arrays: list[Array], watch: Watch) -> _Entry:
         """Only tracing shows which context the function's own tensors are in."""
         candidates = [self._context] if self._context else open_contexts() or [Context()]
         used = [graph.context for graph in self.graphs]
         candidates.sort(key=lambda context: context not in used)
         for context in candidates[:-1]:
             try:
-                return self._trace(context, call, arrays)
+                return self._trace(context, call, arrays, watch)
             except ValueError as error:
                 if "different context" not in str(error):
                     raise
-        return self._trace(candidates[-1], call, arrays)
+        return self._trace(candidates[-1], call, arrays, watch)
 
-    def _trace(self, context: Context, call: Any, arrays: list[Array]) -> _Entry:
+    def _trace(self, context: Context, call: Any, arrays: list[Array], watch: Watch) -> _Entry:
+        start = context.zeros(())
         inputs = [context.input(array.shape, natural_dtype(array)) for array in arrays]
         arguments, keywords = _filled(call, inputs)
         returned = self._function(*arguments, **keywords)
@@ -165,7 +153,9 @@ class Compiled:
             if not outputs:
                 raise TypeError(f"compile: the function must return tensors or a graph, not {type(returned).__name__}")
             graph = context.graph(*outputs)
-        if self._optimizer is not None:
+        watch.note_parameters(nodes := graph._handle.nodes(), start._handle)
+        # A model that is frozen whole after some steps stands still. One that starts so is a mistake, and is refused.
+        if self._optimizer is not None and (not self.graphs or any(node.trainable for node in nodes)):
             graph = graph.backward(outputs[0]).optimize(self._optimizer)
         return _Entry(graph, inputs, len(outputs), result)
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._arrays import Array, exact
 from .._frontend import Context, Tensor
-from .._modes import note_call
+from .._traces import current_watch
 
 
 class IncompatibleKeys(NamedTuple):
@@ -57,10 +58,18 @@ class Module:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not hasattr(self, "forward"):
             raise NotImplementedError(f"{type(self).__name__} has no forward method")
-        note_call(self)
         return self.forward(*arguments, **options)
 
+    if not TYPE_CHECKING:  # Type checkers would accept any attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            if (watch := current_watch.get()) is not None:
+                watch.note_read(self, name)
+            return super().__getattribute__(name)
+
     def __setattr__(self, name: str, value: object) -> None:
+        if (watch := current_watch.get()) is not None:
+            watch.note_write(self, name)
         super().__setattr__(name, value)
         for place, member in _members(name, value):
             _name_after_place(place, member)
@@ -95,7 +104,7 @@ class Module:
         return [tensor for _, tensor in self.named_buffers()]
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode of later calls. Graphs that exist keep the mode that they were built in."""
+        """Sets the mode of later calls. `gl.compile` and `gl.fit` follow it; a graph of your own keeps its mode."""
         self.training = bool(mode)
         for child in self.children():
             child.train(mode)
@@ -195,7 +204,8 @@ class _Container(Module):
         self._items: dict[str, Any] = {}
 
     def append(self, module: Callable[..., Any]) -> Self:
-        self._add(str(len(self)), module)
+        # A slice keeps the names of its items, so the next number may be taken.
+        self._add(next(name for name in map(str, itertools.count(len(self))) if name not in self._items), module)
         return self
 
     def extend(self, modules: Iterable[Callable[..., Any]]) -> Self:
