@@ -87,7 +87,7 @@ def test_weights(release, suffix):
     assert_same(weights, promises.tensors())
     expected = {key: np.asarray(v).item() if np.isscalar(v) else v for key, v in promises.metadata(suffix).items()}
     assert weights.metadata == expected
-    assert {key: type(value) for key, value in weights.metadata.items()} == {k: type(v) for k, v in expected.items()}
+    assert all(isinstance(weights.metadata[key], type(value)) for key, value in expected.items())
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("f16", "float16"), ("bf16", "bfloat16"), ("q8_0", "f"), ("q4_0", "f")])

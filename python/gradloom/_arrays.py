@@ -40,7 +40,8 @@ def natural_dtype(array: Array) -> str:
 
 @functools.cache  # A dtype's name is slow to get.
 def _stored_as(dtype: np.dtype[Any]) -> str:
-    return _core.check_dtype(_WIDENED.get(dtype.name, dtype.name))
+    is_small_float = dtype.itemsize == 1 and dtype.name.startswith("float")
+    return _core.check_dtype("float32" if is_small_float else _WIDENED.get(dtype.name, dtype.name))
 
 
 def ints(values: IntOrInts) -> list[int]:

@@ -87,13 +87,10 @@ def _inspect_onnx(path: str) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    path, suffix = arguments.file, Path(arguments.file).suffix.lower()
-    if suffix == ".onnx":
+    path = arguments.file
+    if Path(path).suffix.lower() == ".onnx":
         with _files.naming(path):
             _inspect_onnx(path)
-    elif suffix == ".npy":
-        array = read_array(Path(path))
-        _print_contents({}, [(Path(path).stem, array.dtype.name, array.shape)])
     else:
         weights = _files.load(path)
         _print_contents(weights.metadata, [(name, e.type_name, e.shape) for name, e in weights._entries.items()])
@@ -101,11 +98,9 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 def _convert(arguments: argparse.Namespace) -> None:
     weights = _files.load(arguments.source)
-    metadata = dict(weights._typed_metadata)
-    if arguments.type:
-        metadata.pop("general.file_type", None)  # It names the type that the tensors had.
-    _files.save(arguments.destination, weights, metadata, type=arguments.type)
-    types = Counter(entry.type_name for entry in _files.load(arguments.destination)._entries.values())
+    _files.save(arguments.destination, weights, weights.metadata, type=arguments.type)
+    written = _files.format_of(arguments.destination).read(Path(arguments.destination))
+    types = Counter(entry.type_name for entry in written._entries.values())
     listing = ", ".join(f"{count:,} {name}" for name, count in types.most_common())
     print(f"wrote {len(weights):,} tensors to {arguments.destination}" + (f": {listing}" if types else ""))
 
@@ -189,8 +184,10 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("file", metavar="FILE", help=".gguf, .safetensors, .npz, .npy, .onnx or a folder of .npy")
 
     convert = command("convert", _convert, "copy weights into another format or type")
-    convert.add_argument("source", metavar="IN", help=".gguf, .safetensors, .npz or a folder of .npy")
-    convert.add_argument("destination", metavar="OUT", help="the same choices; it may be IN itself")
+    convert.add_argument("source", metavar="IN", help=".gguf, .safetensors, .npz, .npy or a folder; any part gives all")
+    convert.add_argument(
+        "destination", metavar="OUT", help=".gguf, .safetensors, .npz or a folder of .npy; it may be IN"
+    )
     convert.add_argument("--type", help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {' or '.join(QUANTIZED)}")
 
     run = command("run", _run, "run an ONNX model on .npy files")

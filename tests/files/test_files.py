@@ -13,8 +13,6 @@ import gradloom as gl
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
 from support.bad_files import refusal
 
 FILES = ["model.gguf", "model.safetensors", "model.npz"]
@@ -100,26 +98,26 @@ def test_the_mapping_is_read_only(path):
         loaded["a"] = 1
 
 
-@pytest.mark.parametrize(
-    ("type", "dtype"), [("F16", torch.float16), ("bf16", torch.bfloat16), ("float32", torch.float)]
-)
+@pytest.mark.parametrize(("type", "dtype"), [("F16", "float16"), ("bf16", "bfloat16"), ("float32", "float32")])
 def test_type_converts_only_floats(path, type, dtype):
+    torch = pytest.importorskip("torch")
     values = np.random.default_rng(0).normal(size=(3, 5)).astype("float32")
     gl.save(path, {"w": values, "n": np.int64([2**40 + 1])}, type=type)
     loaded = gl.load(path)
-    assert f"torch.{loaded['w'].dtype}" == str(dtype) and loaded["n"] == [2**40 + 1]
-    assert np.array_equal(loaded["w"].astype("float32"), torch.tensor(values).to(dtype).float())
+    assert loaded["w"].dtype.name == dtype and loaded["n"] == [2**40 + 1]
+    assert np.array_equal(loaded["w"].astype("float32"), torch.tensor(values).to(getattr(torch, dtype)).float())
 
 
 def test_other_libraries_read_ours_and_we_theirs(tmp_path):
+    torch, library = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
     weight = np.arange(6, dtype="float32").reshape(2, 3)
     for name in ("a.safetensors", "a.npz", "a"):
         gl.save(tmp_path / name, {"w": weight})
-    assert np.array_equal(safetensors.torch.load_file(tmp_path / "a.safetensors")["w"], weight)
+    assert np.array_equal(library.load_file(tmp_path / "a.safetensors")["w"], weight)
     assert_same(np.load(tmp_path / "a.npz"), {"w": weight})
     assert np.array_equal(np.load(tmp_path / "a" / "w.npy"), weight)
 
-    safetensors.torch.save_file({"w": torch.tensor(weight).bfloat16()}, tmp_path / "b.safetensors", {"format": "pt"})
+    library.save_file({"w": torch.tensor(weight).bfloat16()}, tmp_path / "b.safetensors", {"format": "pt"})
     assert_same(gl.load(tmp_path / "b.safetensors"), {"w": weight.astype(ml_dtypes.bfloat16)})
     assert gl.load(tmp_path / "b.safetensors").metadata == {"format": "pt"}
     theirs = {"zeros": np.zeros(10**6), "fortran": weight.T, "big": weight.astype(">f4")}
@@ -165,7 +163,7 @@ def test_running_out_of_room_leaves_the_old_file(path, tmp_path, count):
 @pytest.mark.parametrize(
     ("tensors", "keywords", "cause"),
     [
-        ({"a": [1e6]}, {"type": "f16"}, "too large for f16"),
+        ({"a": [[1e6]]}, {"type": "f16"}, "too large for f16"),
         ({"a": [1.0]}, {"type": "q3"}, "unknown type"),
         ({"a": ["text"]}, {}, "only numbers"),
         ({"a": None}, {}, "only numbers"),
@@ -283,3 +281,35 @@ def test_nothing_is_unpickled(tmp_path):
         (tmp_path / name).write_bytes(pickle.dumps(payload))
         refusal(tmp_path / name)
     assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize("dtype", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])
+def test_eight_bit_floats_are_read_and_converted(path, tmp_path, dtype):
+    torch = pytest.importorskip("torch")
+    every = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{dtype}")).reshape(8, 32)
+    source = tmp_path / "source.safetensors"
+    pytest.importorskip("safetensors.torch").save_file({"a": torch.ones(3), "w": every, "z": torch.eye(2) > 0}, source)
+    weights = gl.load(source)
+    gl.save(path, weights)
+    for loaded in (weights, gl.load(path)):
+        keeps_dtype = loaded is weights or path.suffix in (".gguf", ".safetensors")
+        assert loaded["w"].dtype.name == (f"float8_{dtype}" if keeps_dtype else "float32")
+        np.testing.assert_array_equal(loaded["w"].astype("float32"), every.float())
+        assert list(loaded["a"]) == [1, 1, 1]
+    gl.save(path, weights, type="bf16")
+    np.testing.assert_array_equal(gl.load(path)["w"].astype("float32"), every.float())
+    np.testing.assert_array_equal(gl.Context().param(weights["w"]).numpy(), every.float())
+
+
+def test_packed_floats_spoil_no_other_tensor(path, tmp_path):
+    header = b"""{"four": {"dtype": "F4", "shape": [2, 2], "data_offsets": [0, 2]},
+        "six": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [2, 5]},
+        "eight": {"dtype": "F8_E4M3", "shape": [], "data_offsets": [5, 6]},
+        "byte": {"dtype": "U8", "shape": [1], "data_offsets": [6, 7]}}"""
+    source = tmp_path / "source.safetensors"
+    source.write_bytes(struct.pack("<Q", len(header)) + header + b"\x21\xf7\0\0\0\x3c\x09")
+    weights = gl.load(source)
+    gl.save(path, {name: weights[name] for name in ("four", "eight", "byte")})
+    found = {name: array.astype(float).tolist() for name, array in gl.load(path).items()}
+    assert found == {"four": [[0.5, 1], [6, -6]], "eight": 1.5, "byte": [9]}
+    assert "'six' has the type F6_E2M3" in refusal(source)

@@ -1,8 +1,11 @@
 """What is particular to GGUF, checked against the gguf package and against files that ggml wrote."""
 
+import json
+import pickle
 import struct
 import subprocess
 import sys
+from copy import deepcopy
 
 import gguf
 import gradloom as gl
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.bad_files import refusal
+from support.language_models import write_model
 
 
 @pytest.fixture
@@ -165,3 +169,79 @@ def test_one_tensor_of_a_huge_file_costs_little_memory(path):
     """
     assert int(subprocess.check_output([sys.executable, "-c", script, path])) < 100_000
     path.unlink()
+
+
+def fields(path):
+    return {key: (field.types, field.contents()) for key, field in gguf.GGUFReader(path).fields.items()}
+
+
+def types(path):
+    return {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("copy", [lambda m: m, lambda m: {**m}, deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_loaded_metadata_is_saved_with_the_types_that_it_had(path, tmp_path, copy):
+    writer = gguf.GGUFWriter(path, "net")
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY}:
+        writer.add_key_value(kind.name, 1, kind)
+        writer.add_key_value(f"{kind.name}s", [1, 0], gguf.GGUFValueType.ARRAY, kind)
+    finish(writer)
+    metadata = gl.load(path).metadata
+    assert json.loads(json.dumps(metadata))["UINT16s"] == [1, 0]
+    gl.save(tmp_path / "copy.gguf", {}, copy(metadata))
+    assert fields(tmp_path / "copy.gguf") == fields(path)
+    metadata["UINT8s"].append(-300)
+    gl.save(path, {}, metadata)
+    assert gl.load(path).metadata["UINT8s"] == [1, 0, -300]
+
+
+def test_what_ggml_cannot_parse_is_kept_as_text(path):
+    metadata = {"rows": [[1, 2], [3]], "words": [["a"], []], "mixed": [1, "a"], "table": {"a": None}, "huge": 2**70}
+    gl.save(path, {}, metadata | {"matrix": np.eye(2)})
+    assert all(gguf.GGUFValueType.ARRAY not in kinds for kinds, _ in fields(path).values())
+    assert gl.load(path).metadata == metadata | {"matrix": [[1, 0], [0, 1]], "general.architecture": "gradloom"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, Type.Q8_0])
+def test_vectors_are_float32_under_any_type(path, kind, dtype):
+    gl.save(path, {"w": np.ones((2, 32), dtype), "b": np.ones(32, dtype), "s": np.ones((), dtype)}, type=kind.name)
+    assert types(path) == {"w": kind, "b": Type.F32, "s": Type.F32}
+
+
+def test_a_language_models_half_vectors_are_stored_wide_and_come_back(path):
+    tensors = {"output.weight": np.ones((2, 2), "float16"), "output_norm.weight": np.float16([0.1, 3])}
+    gl.save(path, tensors, {"general.architecture": "llama"})
+    assert types(path) == {"output.weight": Type.F16, "output_norm.weight": Type.F32}
+    np.testing.assert_array_equal(gl.load(path)["output_norm.weight"], tensors["output_norm.weight"], strict=True)
+
+
+def test_the_file_type_follows_the_tensors(path):
+    def saved(tensors, metadata, type=None):
+        gl.save(path, tensors, metadata, type=type)
+        return [gl.load(path).metadata.get(f"general.{key}") for key in ("file_type", "quantization_version")]
+
+    weights = gl.load(write_model(path))
+    assert saved(weights, weights.metadata, "bf16") == [32, None]
+    assert saved(weights, weights.metadata, "q8_0") == [7, 2]
+    weights = gl.load(path)
+    assert saved(weights, weights.metadata | {"general.file_type": 15})[0] == 15  # A mixture's label stays.
+    assert saved(dict(weights), weights.metadata)[0] == 0
+    assert saved(weights, weights.metadata, "q4_0") == [2, 2]
+    assert saved({"w": np.ones((2, 32))}, {"general.file_type": 0}, "q4_0") == [None, 2]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("kind", "steps"), [("q8_0", 127), ("q4_0", 8)])
+def test_tiny_blocks_are_quantized_quietly(path, kind, steps, dtype):
+    sizes = np.append(10.0 ** np.arange(-50, 1), 0)[:, None]
+    matrix = (sizes * np.linspace(-1, 0.5, 32)).astype(dtype)
+    with np.errstate(all="warn"):
+        gl.save(path, {"w": matrix}, type=kind)
+    found = gl.load(path)["w"]
+    # Half a step, and the rounding of a float16 scale, whose finest spacing is 2**-24.
+    assert np.all(np.abs(found - matrix) <= sizes * (0.5 / steps + 2**-11) + steps * 2**-25)
+    assert not found[:40].any()
+    with pytest.raises(ValueError, match="too large"):
+        gl.save(path, {"w": np.full((1, 32), np.finfo(dtype).max)}, type=kind)

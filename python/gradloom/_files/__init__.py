@@ -9,17 +9,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import _npy, _parts
 from ._atomic import replacing
-from ._errors import PathLike, check_is_model, naming
+from ._errors import PathLike, check_is_model, inside, naming
 from ._types import storage_type
 from ._weights import Weights, entries_of
 
-__all__ = ["PathLike", "Weights", "check_is_model", "load", "naming", "replacing", "save"]
+__all__ = ["PathLike", "Weights", "check_is_model", "format_of", "load", "naming", "replacing", "save"]
 
 _FORMATS = {".gguf": "_gguf", ".safetensors": "_safetensors", ".npz": "_npz"}
 
 
-def _format_of(path: PathLike) -> ModuleType:
+def format_of(path: PathLike) -> ModuleType:
     """A module with `read` and `write`, imported now so that one format does not load the others' libraries."""
     suffix = Path(path).suffix.lower()
     if suffix in _FORMATS:
@@ -31,17 +32,29 @@ def _format_of(path: PathLike) -> ModuleType:
     return importlib.import_module(f".{name}", __name__)
 
 
+def _whole(path: Path) -> Weights:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        if _parts.indexes_in(path) or not any(map(_npy.is_array, path.iterdir())):
+            with inside(model := _parts.model_in(path)):
+                return _whole(model)
+        return _npy.read(path)
+    is_index = _parts.INDEX.fullmatch(path.name)
+    read: _parts.Reader = _npy.read if suffix == ".npy" else format_of("shard.safetensors" if is_index else path).read
+    check_is_model(path)
+    if is_index or suffix == ".safetensors":
+        return _parts.whole_safetensors(path, read)
+    return _parts.whole_gguf(path, read) if suffix == ".gguf" else read(path)
+
+
 def load(path: PathLike) -> Weights:
     """A read-only mapping of names to arrays, with a `metadata` dict. The suffix picks the format.
 
-    Each array is read when it is looked up. Quantized tensors come back as float32. Nothing is ever unpickled.
+    Any part of a model that lies in several files gives the whole. Each array is read when it is looked up. Quantized
+    tensors come back as float32. Nothing is ever unpickled.
     """
     with naming(path):
-        file_format = _format_of(path)
-        if not Path(path).is_dir() or Path(path).suffix.lower() in _FORMATS:
-            check_is_model(path)
-        weights: Weights = file_format.read(Path(path))
-        return weights
+        return _whole(Path(path))
 
 
 def save(
@@ -49,11 +62,14 @@ def save(
 ) -> None:
     """Writes arrays or Tensors by name. The suffix picks the format, and a failed save leaves the old file whole.
 
-    `type` stores the float tensors as "f32", "f16" or "bf16", or in GGUF as "q8_0" or "q4_0".
+    `type` stores floats as "f32", "f16" or "bf16", or in GGUF as "q8_0" or "q4_0". There, vectors stay float32.
     """
     with naming(path):
-        file_format = _format_of(path)
+        file_format = format_of(path)
         entries, stored_as = entries_of(tensors), storage_type(type)
         if not all(isinstance(key, str) for key in metadata or ()):
             raise TypeError("metadata is keyed by strings")
+        is_joined = isinstance(tensors, Weights) and tensors._part_count > 1
+        if is_joined and _parts.is_shard(Path(path)):
+            raise ValueError("this is the name of one shard, and the tensors are those of all; choose another name")
         file_format.write(Path(path), entries, dict(metadata or {}), stored_as)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
@@ -23,6 +24,17 @@ def naming(path: PathLike) -> Iterator[None]:
         raise ValueError(_prefixed(name, error)) from None
     except TypeError as error:
         raise TypeError(_prefixed(name, error)) from None
+
+
+@contextmanager
+def inside(part: Path) -> Iterator[None]:
+    """Makes the errors raised inside name one file of a model that has several."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror or error} ({part.name})") from None
+    except ValueError as error:
+        raise ValueError(_prefixed(part.name, error).replace(f"{part.name}: {part}: ", f"{part.name}: ")) from None
 
 
 def _prefixed(name: str, error: Exception) -> str:

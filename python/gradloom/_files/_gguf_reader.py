@@ -1,4 +1,4 @@
-"""Reading GGUF."""
+"""Reading one GGUF file. The gguf package's own reader trusts the header's sizes, and is slow on a vocabulary."""
 
 from __future__ import annotations
 
@@ -12,98 +12,79 @@ from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
 
 from .._arrays import Array
-from ._weights import BFLOAT16, Entry, Weights
+from . import _json
+from ._gguf_types import DTYPE_KEY, DTYPES, NUMBERS, WIDENED, python_value
+from ._weights import Entry, Weights
 
-DTYPES: dict[TensorType, np.dtype[Any]] = {
-    TensorType.F32: np.dtype("float32"),
-    TensorType.F16: np.dtype("float16"),
-    TensorType.BF16: BFLOAT16,
-    TensorType.F64: np.dtype("float64"),
-    TensorType.I8: np.dtype("int8"),
-    TensorType.I16: np.dtype("int16"),
-    TensorType.I32: np.dtype("int32"),
-    TensorType.I64: np.dtype("int64"),
-}
-# GGUF has no unsigned or bool tensors. They are stored wider, and this key plus their name gives the dtype back.
-DTYPE_KEY = "gradloom.dtype."
-WIDENED = {"bool": "int8", "uint8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 _MAX_AXES = 64  # NumPy's limit.
 
 
-class _Reader(gguf.GGUFReader):
-    """gguf's reader, but it checks each size against the file first, and makes no array per item of a vocabulary."""
+class _Cursor:
+    """Reads a mapped file in order, and checks each size against the file first."""
 
-    def _require(self, offset: int, size: int) -> None:
-        if offset + size > self.data.size:
-            raise ValueError(f"it needs {offset + size:,} bytes or more and has {self.data.size:,}")
+    def __init__(self, path: Path) -> None:
+        self.data = np.asarray(np.memmap(path, mode="r")).data
+        self.offset = 0
+        self.is_big_endian = self.data[4:6] == b"\0\0"  # The version is a small number.
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
-        self._require(offset, np.dtype(dtype).itemsize * int(count))
-        return np.asarray(super()._get(offset, dtype, count, override_order))
+    def require(self, size: int) -> None:
+        if self.offset + size > len(self.data):
+            raise ValueError(f"it needs {self.offset + size:,} bytes or more and has {len(self.data):,}")
 
-    def _build_fields(self, offs: int, count: int) -> int:
-        self._require(offs, 13 * int(count))  # The least that a key and a value take.
-        return super()._build_fields(offs, count)
+    def take(self, size: int) -> memoryview:
+        self.require(size)
+        self.offset += size
+        return self.data[self.offset - size : self.offset]
 
-    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[gguf.ReaderField]]:
-        self._require(offs, 24 * int(count))
-        self.tensor_fields: dict[str, gguf.ReaderField] = {}
+    def integer(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "big" if self.is_big_endian else "little")
+
+    def numbers(self, dtype: np.dtype[Any], count: int) -> Array:
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype.newbyteorder(">" if self.is_big_endian else "<"))
+
+    def text(self) -> str:
+        # Vocabularies hold pieces of characters. This way they are written back as they were.
+        return str(self.take(self.integer(8)), "utf-8", "surrogateescape")
+
+    def value(self, kind: int) -> Any:
+        if kind == ValueType.STRING:
+            return self.text()
+        if kind != ValueType.ARRAY:
+            return python_value(self.numbers(NUMBERS[ValueType(kind)], 1).reshape(()))
+        kind, count = ValueType(self.integer(4)), self.integer(8)
+        if kind in NUMBERS:
+            return python_value(self.numbers(NUMBERS[kind], count))
+        self.require(8 * count)
+        return [self.value(kind) for _ in range(count)]
+
+    def tensor_info(self) -> tuple[tuple[int, ...], int, int]:
+        """The shape, the type, and the offset in the file's data."""
+        if (axes := self.integer(4)) > _MAX_AXES:
+            raise ValueError(f"a tensor has {axes:,} axes")
+        return tuple([self.integer(8) for _ in range(axes)][::-1]), self.integer(4), self.integer(8)
+
+    def table(self, what: str, count: int, read_item: Any) -> dict[str, Any]:
+        self.require(13 * count)  # The least that a name and its item take.
+        items: dict[str, Any] = {}
         for _ in range(count):
-            field = self._get_tensor_info_field(offs)
-            if self.tensor_fields.setdefault(field.name, field) is not field:
-                raise ValueError(f"two tensors are named {field.name!r}")
-            offs += sum(part.nbytes for part in field.parts)
-        return offs, []
-
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[ValueType]]:
-        if raw_type != ValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        end, items = self._array_at(orig_offs)
-        return end - orig_offs, [items], [0], [ValueType.ARRAY]
-
-    def _array_at(self, offset: int) -> tuple[int, Any]:
-        """Where the array ends, and its items."""
-        item_type = ValueType(int(self._get(offset, np.uint32)[0]))
-        count = int(self._get(offset + 4, np.uint64)[0])
-        offset += 12
-        if item_type in self.gguf_scalar_to_np:
-            numbers = self._get(offset, self.gguf_scalar_to_np[item_type], count)
-            return offset + numbers.nbytes, numbers
-        self._require(offset, 8 * count)
-        items, data, is_big = [], self.data.data, self.endianess == gguf.GGUFEndian.BIG
-        for _ in range(count):
-            if item_type == ValueType.ARRAY:
-                offset, item = self._array_at(offset)
-            else:
-                start = offset + 8
-                offset = start + int.from_bytes(data[offset:start], "big" if is_big else "little")
-                self._require(offset, 0)
-                item = _text(data[start:offset])
-            items.append(item)
-        return offset, items
-
-    def entry(self, name: str) -> Entry:
-        *_, sizes, raw_type, offset = self.tensor_fields[name].parts
-        if len(sizes) > _MAX_AXES:
-            raise ValueError(f"tensor {name!r} has {len(sizes):,} axes")
-        if int(raw_type[0]) not in gguf.GGML_QUANT_SIZES:
-            raise ValueError(f"tensor {name!r} has the unknown type {raw_type[0]}")
-        shape, kind = tuple(sizes.tolist()[::-1]), TensorType(int(raw_type[0]))
-        start = int(self.data_offset) + int(offset[0])
-        if kind in DTYPES:
-            dtype = DTYPES[kind]
-            words = self._get(start, f"u{dtype.itemsize}", math.prod(shape)).reshape(shape)
-            return Entry(shape, dtype, lambda: words.astype(f"=u{dtype.itemsize}", copy=False).view(dtype))
-        if self.byte_order == "S":
-            raise ValueError(f"tensor {name!r} is quantized in the other byte order; convert the file first")
-        byte_shape = gguf.quant_shape_to_byte_shape(shape or (1,), kind)
-        blocks = self._get(start, np.uint8, math.prod(byte_shape)).reshape(byte_shape)
-        return Entry(shape, np.dtype(np.float32), lambda: _dequantized(name, shape, blocks, kind), (kind.name, blocks))
+            if (name := self.text()) in items:
+                raise ValueError(f"two {what} are named {name!r}")
+            items[name] = read_item()
+        return items
 
 
-def _text(data: Any) -> str:
-    # Vocabularies hold pieces of characters. This way they are written back as they were.
-    return str(data, "utf-8", "surrogateescape")
+def _entry(file: _Cursor, name: str, shape: tuple[int, ...], raw_type: int) -> Entry:
+    if raw_type not in gguf.GGML_QUANT_SIZES:
+        raise ValueError(f"tensor {name!r} has the unknown type {raw_type}")
+    if (kind := TensorType(raw_type)) in DTYPES:
+        dtype = DTYPES[kind]
+        words = file.numbers(np.dtype(f"u{dtype.itemsize}"), math.prod(shape)).reshape(shape)
+        return Entry(shape, dtype, lambda: words.astype(f"=u{dtype.itemsize}", copy=False).view(dtype))
+    if file.is_big_endian:
+        raise ValueError(f"tensor {name!r} is quantized in the other byte order; convert the file first")
+    byte_shape = gguf.quant_shape_to_byte_shape(shape or (1,), kind)
+    blocks = file.numbers(np.dtype(np.uint8), math.prod(byte_shape)).reshape(byte_shape)
+    return Entry(shape, np.dtype(np.float32), lambda: _dequantized(name, shape, blocks, kind), (kind.name, blocks))
 
 
 def _dequantized(name: str, shape: tuple[int, ...], blocks: Array, kind: TensorType) -> Array:
@@ -120,26 +101,33 @@ def _dequantized(name: str, shape: tuple[int, ...], blocks: Array, kind: TensorT
     return result
 
 
-def _value_of(field: gguf.ReaderField) -> Any:
-    last = field.parts[-1]
-    if field.types[0] == ValueType.ARRAY:
-        return last
-    return _text(last.tobytes()) if field.types[0] == ValueType.STRING else last[0]
+def _contents(file: _Cursor) -> tuple[dict[str, Entry], dict[str, Any]]:
+    if (version := file.integer(4)) not in (2, 3):
+        raise ValueError(f"it has version {version}, and this reads 2 and 3")
+    tensor_count, key_count = file.integer(8), file.integer(8)
+    metadata = file.table("keys", key_count, lambda: file.value(file.integer(4)))
+    infos = file.table("tensors", tensor_count, file.tensor_info)
+    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise ValueError(f"general.alignment is {alignment!r}, not a power of two")
+    start, entries = file.offset + -file.offset % alignment, {}
+    for name, (shape, kind, offset) in infos.items():
+        file.offset = start + offset
+        entries[name] = _entry(file, name, shape, kind)
+    return entries, metadata
 
 
 def read(path: Path) -> Weights:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise ValueError("not a GGUF file: it does not start with the bytes GGUF")
+    file = _Cursor(path)
+    if file.data[:4] != b"GGUF":
+        raise ValueError("not a GGUF file: it does not start with the bytes GGUF")
+    file.take(4)
     try:
-        reader = _Reader(path)
-        entries = {name: reader.entry(name) for name in reader.tensor_fields}
-    except (ValueError, KeyError, OverflowError, RecursionError) as error:
+        entries, metadata = _contents(file)
+    except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"truncated or corrupt GGUF file: {error}") from None
-    header = ("GGUF.version", "GGUF.tensor_count", "GGUF.kv_count")
-    metadata = {key: _value_of(field) for key, field in reader.fields.items() if key not in header}
     for name, entry in entries.items():
         dtype = metadata.pop(DTYPE_KEY + name, None)
         if isinstance(dtype, str) and WIDENED.get(dtype) == entry.dtype.name:
             entries[name] = Entry(entry.shape, np.dtype(dtype), entry.read)
-    return Weights(path, entries, metadata)
+    return Weights(path, entries, _json.unpacked(metadata))

@@ -1,11 +1,14 @@
-"""Metadata for the formats that hold only text."""
+"""Metadata that a format cannot hold as it is."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+_KEY = "gradloom.json"
 
 
 def _plain(value: object) -> Any:
@@ -26,3 +29,17 @@ def decode(text: str) -> dict[str, Any]:
     if not isinstance(metadata, dict):
         raise ValueError("corrupt metadata: it is not a JSON object")
     return metadata
+
+
+def packed(metadata: dict[str, Any], convert: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Each value converted. Those for which that gives None go under one key together, as a JSON object."""
+    held = {
+        key: result for key, value in metadata.items() if key != _KEY and (result := convert(key, value)) is not None
+    }
+    others = {key: value for key, value in metadata.items() if key not in held}
+    return held | {_KEY: convert(_KEY, encode(others))} if others else held
+
+
+def unpacked(metadata: dict[str, Any]) -> dict[str, Any]:
+    others = decode(str(metadata.pop(_KEY, "{}")))
+    return metadata | others

@@ -18,9 +18,9 @@ from numpy.lib import format as npy
 from .._arrays import Array
 from . import _json
 from ._atomic import replacing_folder
-from ._errors import check_is_model, naming
+from ._errors import check_is_model, inside, naming
 from ._types import cast
-from ._weights import BFLOAT16, Entry, Weights
+from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights
 
 # The array that holds the metadata, as a JSON string.
 METADATA = "__metadata__"
@@ -77,24 +77,24 @@ def arrays_of(
     if metadata:
         yield METADATA, np.array(_json.encode(metadata))
     for name, entry in entries.items():
-        yield name, cast(name, entry, stored_as).array()
+        # The format has no name for floats of under 16 bits.
+        yield name, cast(name, entry, stored_as or ("f32" if entry.dtype in SMALL_FLOATS else None)).array()
 
 
-def _is_array(file: Path) -> bool:
-    return file.suffix == ".npy" and not file.name.startswith(".") and not file.is_dir()
+def is_array(file: Path) -> bool:
+    return file.suffix.lower() == ".npy" and not file.name.startswith(".") and not file.is_dir()
 
 
 def read(path: Path) -> Weights:
+    """A folder, or one file."""
+    if not path.is_dir():
+        return Weights(path, {path.stem: Entry.of(read_array(path))}, {})
     entries = {}
-    for file in sorted(filter(_is_array, path.iterdir())):
-        try:
-            entries[unquote(file.stem)] = Entry.of(read_array(file))
-        except OSError as error:
-            raise OSError(error.errno, f"{error.strerror} ({file.name})") from None
-        except ValueError as error:
-            raise ValueError(str(error).replace(str(file), file.name, 1)) from None
-    if not entries:
-        raise ValueError("the folder has no .npy files")
+    for file in sorted(filter(is_array, path.iterdir())):
+        with inside(file):
+            if (name := unquote(file.stem)) in entries:
+                raise ValueError(f"another file holds the tensor {name!r} too")
+            entries[name] = Entry.of(read_array(file))
     return weights_of(path, entries)
 
 
@@ -105,7 +105,7 @@ def _file_name(name: str) -> str:
 
 def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
     if path.exists():
-        if other := next((file.name for file in path.iterdir() if not _is_array(file)), None):
+        if other := next((file.name for file in path.iterdir() if not is_array(file)), None):
             raise ValueError(f"saving replaces the whole folder, and this one also holds {other!r}")
         if path.samefile(os.curdir):
             raise ValueError("saving replaces the whole folder, and this is the current one")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -16,9 +18,23 @@ from .._arrays import Array
 from . import _json
 from ._atomic import replacing
 from ._types import cast
-from ._weights import BFLOAT16, Entry, Weights
+from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights
 
+_FLOAT8: dict[str, np.dtype[Any]] = {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+# Those that share bytes.
+_PACKED: dict[str, np.dtype[Any]] = {
+    "F4": np.dtype(ml_dtypes.float4_e2m1fn),
+    "F6_E2M3": np.dtype(ml_dtypes.float6_e2m3fn),
+    "F6_E3M2": np.dtype(ml_dtypes.float6_e3m2fn),
+}
 _DTYPES: dict[str, np.dtype[Any]] = {
+    **_FLOAT8,
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
     "C64": np.dtype(np.complex64),
@@ -26,8 +42,6 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-# The format's metadata is all strings. Other values go under this key, as one JSON object.
-_JSON_KEY = "gradloom.json"
 
 
 def _tensor(file: Any, name: str) -> Array:
@@ -38,32 +52,43 @@ def _tensor(file: Any, name: str) -> Array:
     return array
 
 
+def _small_floats(name: str, kind: str, shape: tuple[int, ...], data: Array) -> Array:
+    """The library gives these to PyTorch, but not to NumPy."""
+    if kind in _FLOAT8:
+        return np.array(data).view(_FLOAT8[kind]).reshape(shape)
+    if kind == "F4":
+        return np.stack([data & 15, data >> 4], axis=1).view(_PACKED[kind]).reshape(shape)
+    raise ValueError(f"tensor {name!r} has the type {kind}, which is not supported")
+
+
 def read(path: Path) -> Weights:
     try:
         file: Any = safetensors.safe_open(path, framework="numpy", backend="pread")
     except safetensors.SafetensorError as error:
         raise ValueError(f"truncated or corrupt safetensors file: {error}") from None
-    entries = {}
-    for name in file.offset_keys():
+    data, entries = np.asarray(np.memmap(path, mode="r")), {}
+    end = 8 + int.from_bytes(data[:8].data, "little")
+    for name in file.offset_keys():  # The library has checked that they follow each other with no gaps.
         header = file.get_slice(name)
-        if header.get_dtype() not in _DTYPES:
-            raise ValueError(f"tensor {name!r} has the type {header.get_dtype()}, which is not supported")
-        entries[name] = Entry(tuple(header.get_shape()), _DTYPES[header.get_dtype()], partial(_tensor, file, name))
-    metadata = dict(sorted((file.metadata() or {}).items()))
-    others = _json.decode(metadata.pop(_JSON_KEY, "{}"))
-    return Weights(path, entries, metadata | others)
+        kind, shape = header.get_dtype(), tuple(header.get_shape())
+        if (dtype := _DTYPES.get(kind, _PACKED.get(kind))) is None:
+            raise ValueError(f"tensor {name!r} has the type {kind}, which is not supported")
+        start, end = end, end + math.prod(shape) * (int(kind[1]) if kind in _PACKED else 8 * dtype.itemsize) // 8
+        small = partial(_small_floats, name, kind, shape, data[start:end])
+        entries[name] = Entry(shape, dtype, small if dtype in SMALL_FLOATS else partial(_tensor, file, name))
+    return Weights(path, entries, _json.unpacked(dict(sorted((file.metadata() or {}).items()))))
 
 
 def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
-    strings = {key: value for key, value in metadata.items() if isinstance(value, str) and key != _JSON_KEY}
-    if others := {key: value for key, value in metadata.items() if key not in strings}:
-        strings[_JSON_KEY] = _json.encode(others)
+    strings = _json.packed(metadata, lambda _, value: value if isinstance(value, str) else None)
+    arrays = {}
     for name, entry in entries.items():
         if name == "__metadata__":
             raise ValueError("safetensors reserves the name '__metadata__'")
-        if entry.dtype not in _DTYPES.values():
+        if entry.dtype not in (*_DTYPES.values(), *SMALL_FLOATS):
             raise TypeError(f"tensor {name!r} has dtype {entry.dtype}, which safetensors cannot hold")
-    arrays = {name: np.asarray(cast(name, entry, stored_as).array(), order="C") for name, entry in entries.items()}
+        stored = cast(name, entry, stored_as or (None if entry.dtype in _DTYPES.values() else "f32"))
+        arrays[name] = np.asarray(stored.array(), order="C")
     with replacing(path) as temporary:
         try:
             safetensors.numpy.save_file(arrays, temporary, strings or None)

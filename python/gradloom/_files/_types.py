@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
-from ._weights import BFLOAT16, Entry
+from ._weights import BFLOAT16, SMALL_FLOATS, Entry
 
 FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": BFLOAT16}
 QUANTIZED = ("q8_0", "q4_0")
@@ -25,7 +25,7 @@ def storage_type(name: str | None) -> str | None:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype in (BFLOAT16, *SMALL_FLOATS)
 
 
 def cast(name: str, entry: Entry, stored_as: str | None) -> Entry:
@@ -38,8 +38,8 @@ def cast(name: str, entry: Entry, stored_as: str | None) -> Entry:
 
     def read() -> Array:
         source = entry.array()
-        with np.errstate(over="ignore", invalid="ignore"):
-            result = source.astype(dtype, copy=False)
+        with np.errstate(all="ignore"):
+            result = (source.astype(np.float32) if source.itemsize == 1 else source).astype(dtype, copy=False)
             if result is not source and np.any(np.isinf(result) & np.isfinite(source)):
                 raise ValueError(f"tensor {name!r} has values too large for {stored_as}")
         return result

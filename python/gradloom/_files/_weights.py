@@ -14,6 +14,7 @@ from .._arrays import Array
 from ._errors import naming
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+SMALL_FLOATS = [np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith("float")]
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,12 @@ class Entry:
         return np.asarray(self.read(), self.dtype)
 
 
-def plain(value: Any) -> Any:
-    """Metadata with Python's numbers and lists in place of NumPy's."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 class Weights(Mapping[str, Array]):
     """The tensors of a file by name, and its `metadata`."""
 
-    def __init__(self, path: Path, entries: dict[str, Entry], metadata: dict[str, Any]) -> None:
-        self.metadata = {key: plain(value) for key, value in metadata.items()}
-        self._typed_metadata = metadata  # GGUF's readers insist on each number's exact type.
+    def __init__(self, path: Path, entries: dict[str, Entry], metadata: dict[str, Any], part_count: int = 1) -> None:
+        self.metadata = metadata
+        self._part_count = part_count
         self._path = path
         self._entries = entries
 
@@ -74,7 +68,7 @@ class Weights(Mapping[str, Array]):
 
 
 def check_numeric(name: str, dtype: np.dtype[Any]) -> None:
-    if dtype.kind not in "biufc" and dtype != BFLOAT16:
+    if dtype.kind not in "biufc" and dtype not in (BFLOAT16, *SMALL_FLOATS):
         raise TypeError(f"tensor {name!r} has dtype {dtype}, and only numbers can be saved")
 
 

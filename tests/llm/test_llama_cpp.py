@@ -1,0 +1,97 @@
+"""llama.cpp runs the GGUF files that gradloom writes. `make test-llm` installs it and runs these."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import gguf
+import gradloom as gl
+import numpy as np
+import pytest
+from gradloom._cli import main
+from support import promises
+from support.language_models import LAYERS, write_model
+
+pytestmark = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP does not name its programs' folder")
+
+
+def llama(program, *arguments):
+    command = [Path(os.environ["LLAMA_CPP"], f"llama-{program}"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout + done.stderr
+
+
+def log_probabilities(model):
+    """Of each token at many places in a text. They come from a file, as the program may exit before its log is out."""
+    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
+    llama("perplexity", "-m", model, "-f", "text.txt", "-c", 32, "-b", 32, "-t", 1, "--save-all-logits", "logits")
+    context, vocabulary, chunks = np.fromfile("logits", "<i4", 3, offset=8)
+    row = np.dtype([("scale", "<f4"), ("least", "<f4"), ("steps", "<u2", vocabulary)])
+    rows = np.fromfile("logits", row, offset=20 + 4 * context * chunks)
+    result = rows["least"][:, None] + rows["scale"][:, None] * rows["steps"]
+    assert len(result) > 50 and np.allclose(np.exp(result).sum(axis=1), 1, atol=1e-3)
+    return result
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_each_type_gives_what_llama_quantize_gives(kind):
+    write_model("f32.gguf", kind)
+    for type in ("f16", "bf16", "q8_0", "q4_0"):
+        assert main(["convert", "f32.gguf", "ours.gguf", "--type", type]) == 0
+        llama("quantize", "--pure", "f32.gguf", "theirs.gguf", type, 1)
+        np.testing.assert_array_equal(log_probabilities("ours.gguf"), log_probabilities("theirs.gguf"), type)
+        ours, theirs = gguf.GGUFReader("ours.gguf"), gguf.GGUFReader("theirs.gguf")
+        assert {t.name: t.tensor_type for t in ours.tensors} == {t.name: t.tensor_type for t in theirs.tensors}
+        for key in ["general.file_type"] + ["general.quantization_version"] * type.startswith("q"):
+            assert ours.fields[key].contents() == theirs.fields[key].contents()
+
+
+def test_a_split_model_is_read_whole_and_saved_as_one():
+    llama("quantize", write_model("f32.gguf"), "whole.gguf", "q5_0", 1)
+    llama("gguf-split", "--split-max-tensors", 4, "--no-tensor-first-split", "whole.gguf", "part")
+    first, *others = sorted(Path().glob("part-*"))
+    llama("gguf-split", "--merge", first, "merged.gguf")
+    expected = log_probabilities("whole.gguf")
+    for source in (first, others[-1], "merged.gguf"):
+        weights = gl.load(source)
+        gl.save("ours.gguf", weights, weights.metadata)
+        np.testing.assert_array_equal(log_probabilities("ours.gguf"), expected)
+
+
+def test_metadata_and_arrays_as_python_has_them():
+    weights = gl.load(write_model("f32.gguf"))
+    metadata = weights.metadata | {
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "llama.rope.freq_base": 10000,
+        "llama.block_count": np.int64(1),
+        "tokenizer.ggml.scores": np.zeros(len(weights["token_embd.weight"])),
+        "tokenizer.ggml.token_type": np.int64(weights.metadata["tokenizer.ggml.token_type"]),
+        "split.no": 0,
+        "split.count": 2,
+        "notes.rows": [[1, 2], [3]],
+        "notes.none": [],
+    }
+    for alignment in (8, 64):
+        tensors = {name: array.astype("float64") for name, array in weights.items()}
+        gl.save("ours.gguf", tensors, metadata | {"general.alignment": alignment})
+        np.testing.assert_array_equal(log_probabilities("ours.gguf"), log_probabilities("f32.gguf"))
+
+
+def test_a_model_that_went_through_half_precision_safetensors():
+    write_model("f32.gguf")
+    assert main(["convert", "f32.gguf", "half.safetensors", "--type", "f16"]) == 0
+    for options in ([], ["--type", "q8_0"]):
+        assert main(["convert", "half.safetensors", "ours.gguf", *options]) == 0
+        np.testing.assert_allclose(log_probabilities("ours.gguf"), log_probabilities("f32.gguf"), atol=0.1)
+
+
+def test_ggml_parses_every_kind_of_tensor_and_metadata():
+    gl.save("ours.gguf", promises.tensors(), promises.metadata(".safetensors"))
+    assert f"n_tensors: {len(promises.tensors())}" in llama("gguf", "ours.gguf", "r", "n")
