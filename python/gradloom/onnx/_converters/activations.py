@@ -1,23 +1,18 @@
 """Activations, softmax and dropout."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import gradloom as gl
 
 from ..._frontend import Tensor
 from .._values import UnsupportedError
-from .registry import Call, axis_of, converts
+from .registry import Call, Wide, axis_of, converts
 
 
-@converts("Relu")
-def relu(x: Tensor) -> Tensor:
-    return gl.relu(x)
-
-
-@converts("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return gl.sigmoid(x)
+@converts("Relu", "Sigmoid", "Softplus", "Erf")
+def same_name(call: Call, x: Wide) -> Any:
+    return getattr(gl, call.node.op.lower())(x)
 
 
 @converts("LeakyRelu")
@@ -41,14 +36,13 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 @converts("Selu")
-def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
-    return (gl.elu(x.astype("float32"), alpha) * gamma).astype(x.dtype)
+def selu(x: Wide, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
+    return gl.elu(x, alpha) * gamma
 
 
 @converts("Celu")
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    wide = x.astype("float32")
-    return gl.where(x > 0, wide, gl.expm1(gl.clip(wide, None, 0) / alpha) * alpha).astype(x.dtype)
+def celu(x: Wide, *, alpha: float = 1.0) -> Tensor:
+    return gl.where(x > 0, x, gl.expm1(gl.clip(x, None, 0) / alpha) * alpha)
 
 
 @converts("Gelu")
@@ -57,46 +51,46 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 
 
 @converts("Swish")
-def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x * gl.sigmoid(x * alpha)
-
-
-@converts("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    return gl.softplus(x)
+def swish(x: Wide, *, alpha: float = 1.0) -> Tensor:
+    return _gated(x, gl.sigmoid(x * alpha))
 
 
 @converts("Softsign")
-def softsign(x: Tensor) -> Tensor:
-    return x / (1 + abs(x))
+def softsign(x: Wide) -> Tensor:
+    return gl.where(gl.isinf(x), gl.sign(x), x / (1 + abs(x)))
 
 
 @converts("Mish")
-def mish(x: Tensor) -> Tensor:
-    return x * gl.tanh(gl.softplus(x))
+def mish(x: Wide) -> Tensor:
+    return _gated(x, gl.tanh(gl.softplus(x)))
+
+
+def _gated(x: Tensor, gate: Tensor) -> Tensor:
+    """A closed gate also stops an infinity."""
+    return gl.where(gate == 0, 0, x * gate)
 
 
 @converts("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+def hard_sigmoid(x: Wide, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return gl.clip(x * alpha + beta, 0, 1)
 
 
 @converts("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+def hard_swish(x: Wide) -> Tensor:
+    return _gated(x, hard_sigmoid(x, alpha=1 / 6))
 
 
 @converts("Shrink")
-def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return gl.where(x < -lambd, x + bias, gl.where(x > lambd, x - bias, 0)).astype(x.dtype)
+def shrink(x: Wide, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return gl.where(x < -lambd, x + bias, gl.where(x > lambd, x - bias, 0))
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     """The logarithm of a sum near 1 rounds to 0, so a nearly certain class is worked out from the others."""
-    logs = gl.log_softmax(x.astype("float32"), axis)
+    logs = gl.log_softmax(x, axis)
     is_certain = logs > -0.01
     others = gl.where(is_certain, 0, gl.exp(logs)).sum(axis, True)
-    return gl.where(is_certain, gl.log1p(-gl.clip(others, None, 0.5)), logs).astype(x.dtype)
+    return gl.where(is_certain, gl.log1p(-gl.clip(others, None, 0.5)), logs)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
@@ -104,7 +98,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
-def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
+def softmax(call: Call, x: Wide, *, axis: int | None = None) -> Tensor:
     function = gl.softmax if call.node.op == "Softmax" else log_softmax if call.node.op == "LogSoftmax" else _hardmax
     if call.node.opset >= 13:
         return function(x, -1 if axis is None else axis)

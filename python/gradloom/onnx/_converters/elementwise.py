@@ -11,8 +11,8 @@ import gradloom as gl
 
 from ..._frontend import Tensor
 from .._program import Node
-from .._values import TENSOR_DTYPES, DType, UnsupportedError, Value, dtype_of, is_float, tensor_dtype, varying_source
-from .registry import Call, Fixed, converts
+from .._values import TENSOR_DTYPES, UnsupportedError, Value, dtype_of, is_float, tensor_dtype, varying_source
+from .registry import Call, Fixed, Wide, converts, widened
 
 # Each has the same name in NumPy and in gradloom.
 _FOLDED = {
@@ -66,8 +66,11 @@ def same_name(call: Call, *inputs: Value) -> Any:
 @converts("Max", "Min", "Sum", "Mean")
 def variadic(call: Call, *inputs: Value) -> Any:
     xp, operands = call.alike(*inputs)
-    result = functools.reduce({"Max": xp.maximum, "Min": xp.minimum}.get(call.node.op, xp.add), operands)
-    return result / len(inputs) if call.node.op == "Mean" else result
+    if call.node.op == "Mean":
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        return gl.stack([gl.broadcast_to(call.tensor(x), shape) for x in operands]).mean(0)
+    combine = {"Max": xp.maximum, "Min": xp.minimum}.get(call.node.op, xp.add)
+    return functools.reduce(combine, map(widened, operands)).astype(inputs[0].dtype)
 
 
 @converts("Div")
@@ -85,17 +88,18 @@ def modulo(call: Call, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Any:
     if not fmod:
         return x % y
     if is_float(x):
-        return abs(x) % abs(y) * xp.sign(x)
+        return xp.where(x < 0, -(-x % abs(y)), x % abs(y))
     rest = x % y
     return xp.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 
 
 @converts("Pow")
 def power(call: Call, base: Value, exponent: Value) -> Any:
-    if isinstance(exponent, np.ndarray) and exponent.dtype.name in _NUMPY_DTYPES and isinstance(base, Tensor):
-        exponent = exponent.astype("float32" if is_float(exponent) else "int64")
+    if isinstance(exponent, np.ndarray) and isinstance(base, Tensor):  # An integer's whole powers stay exact.
+        is_whole = not is_float(exponent) or (not is_float(base) and ((exponent % 1 == 0) & (exponent >= 0)).all())
+        exponent = exponent.astype("int64" if is_whole else "float32")
     xp, (x, y) = call.alike(base, exponent)
-    return xp.pow(x, y).astype(base.dtype)
+    return xp.pow(widened(x), widened(y)).astype(base.dtype)
 
 
 @converts("BitwiseNot")
@@ -122,30 +126,22 @@ def clip(x: Tensor, low: Fixed | None = None, high: Fixed | None = None) -> Tens
     return gl.clip(x, low, high)
 
 
-@converts("Erf")
-def erf(x: Tensor) -> Tensor:
-    return gl.erf(x).astype(x.dtype)
-
-
 @converts("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
-def hyperbolic(call: Call, input: Tensor) -> Tensor:
-    x = input.astype("float32")
+def hyperbolic(call: Call, x: Wide) -> Tensor:
     match call.node.op:
-        case "Sinh":
-            y = (gl.expm1(x) - gl.expm1(-x)) * 0.5
-        case "Cosh":
-            y = (gl.exp(x) + gl.exp(-x)) * 0.5
+        case "Sinh" | "Cosh":  # From half the angle, as exp(x) overflows before they do.
+            up, down = gl.expm1(x * 0.5), gl.expm1(x * -0.5)
+            gap = up - down
+            return gap * ((up + down) * 0.5 + 1) if call.node.op == "Sinh" else gap * 0.5 * gap + 1
         case "Asinh":
             sign = gl.where(x < 0, -1.0, 1.0)  # Not abs and sign, whose gradients vanish at zero.
             size = x * sign
             small, large = gl.clip(size, None, 1e4), gl.clip(size, 1e4)  # Beyond this, x * x + 1 is x * x.
             near = gl.log1p(small + small * small / (1 + gl.sqrt(small * small + 1)))
-            y = sign * gl.where(size > 1e4, gl.log(large) + math.log(2), near)
+            return sign * gl.where(size > 1e4, gl.log(large) + math.log(2), near)
         case "Acosh":
-            y = 2 * gl.log(gl.sqrt((x + 1) * 0.5) + gl.sqrt((x - 1) * 0.5))
-        case _:
-            y = (gl.log1p(x) - gl.log1p(-x)) * 0.5
-    return y.astype(input.dtype)
+            return 2 * gl.log(gl.sqrt((x + 1) * 0.5) + gl.sqrt((x - 1) * 0.5))
+    return (gl.log1p(x) - gl.log1p(-x)) * 0.5
 
 
 def _cast_problems(node: Node) -> Iterator[str]:
@@ -153,24 +149,20 @@ def _cast_problems(node: Node) -> Iterator[str]:
         yield f"dtype {'string' if name == 'object' else name} (in Cast)"
 
 
-def _cast(x: Value, dtype: DType) -> Value:
+# `saturate` and `round_mode` concern only casts to float8, which are refused.
+@converts("Cast", check=_cast_problems)
+@converts("CastLike")
+def cast(
+    x: Value,
+    like: Value | None = None,
+    *,
+    to: int = 0,
+    saturate: Literal[0, 1] = 1,
+    round_mode: Literal["up", "down", "nearest"] = "up",
+) -> Value:
+    dtype = dtype_of(to) if like is None else like.dtype
     if dtype.name not in _NUMPY_DTYPES:
         return x.astype(tensor_dtype(dtype))
     if varying_source(x) is not None:
         raise UnsupportedError(f"dtype {dtype.name} is not supported, other than in shape arithmetic")
     return np.asarray(x).astype(dtype)
-
-
-# `saturate` and `round_mode` concern only casts to float8, which are refused.
-@converts("Cast", check=_cast_problems)
-def cast(
-    x: Value, *, to: int, saturate: Literal[0, 1] = 1, round_mode: Literal["up", "down", "nearest"] = "up"
-) -> Value:
-    return _cast(x, dtype_of(to))
-
-
-@converts("CastLike")
-def cast_like(
-    x: Value, like: Value, *, saturate: Literal[0, 1] = 1, round_mode: Literal["up", "down", "nearest"] = "up"
-) -> Value:
-    return _cast(x, like.dtype)

@@ -6,12 +6,10 @@ from onnx import FunctionProto, TypeProto, defs, helper
 
 from .._program import Parser
 from .._values import Value
-from .registry import Call, Fixed, converts
+from .registry import Call, Fixed, converts, widened
 
 
 @converts(
-    "AffineGrid",
-    "Attention",
     "BlackmanWindow",
     "CausalConvWithState",
     "CenterCropPad",
@@ -22,7 +20,6 @@ from .registry import Call, Fixed, converts
     "HannWindow",
     "LinearAttention",
     "LogCumSumExp",
-    "MeanVarianceNormalization",
     "SwiGLU",
 )
 def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, ...]:
@@ -47,6 +44,14 @@ def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, .
     parser = Parser()
     results = iter(call.run_apart(parser.function(function, proto, node.opset), parser.constants, inputs))
     return tuple(next(results) if name else None for name in node.outputs)
+
+
+@converts("Attention")
+def attention(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, ...]:
+    """The scores may not fit a 16-bit float. Only the third output has the values' dtype, not the queries'."""
+    results = expand(call, *(x if x is None else widened(x) for x in inputs), **attributes)
+    dtypes = [x.dtype for x in inputs[:3] if x is not None]
+    return tuple(y if y is None else y.astype(dtypes[place % 3]) for place, y in enumerate(results))
 
 
 @converts("RotaryEmbedding")

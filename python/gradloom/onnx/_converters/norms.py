@@ -8,7 +8,8 @@ import gradloom as gl
 from ..._frontend import Tensor
 from .._program import Node
 from .activations import log_softmax
-from .registry import Call, Fixed, Ints, axis_of, converts
+from .reductions import scaled_norm
+from .registry import Call, Fixed, Ints, Wide, axis_of, converts
 
 LossReduction = Literal["none", "sum", "mean"]
 
@@ -74,24 +75,34 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5,
     return (gl.rms_norm(x, x.shape[axis_of(x, axis) :], eps=epsilon) * scale).astype(scale.dtype)
 
 
-@converts("InstanceNormalization")
-def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return gl.group_norm(x, x.shape[1], scale, bias, epsilon)
-
-
-@converts("GroupNormalization")
+@converts("GroupNormalization", "InstanceNormalization")
 def group_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int | None = None,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
 ) -> Tensor:
-    if scale.shape == (num_groups,):  # Before opset 21 there is one scale per group.
+    if num_groups is None:
+        num_groups = x.shape[1]
+    elif scale.shape == (num_groups,):  # Before opset 21 there is one scale per group.
         scale, bias = (gl.repeat(vector, x.shape[1] // num_groups) for vector in (scale, bias))
     return gl.group_norm(x, num_groups, scale, bias, epsilon)
 
 
 @converts("LpNormalization")
-def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    total = (abs(x.astype("float32")) ** p).sum(axis, True)
-    return (x / gl.where(total == 0, 1, total) ** (1 / p)).astype(x.dtype)
+def lp_norm(x: Wide, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    length, unit = scaled_norm(x, [axis_of(x, axis)], p)
+    return x / unit / gl.where(length == 0, 1, length)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(x: Wide, *, axes: Ints | None = None) -> Tensor:
+    axes = axes or [0, 2, 3]
+    shifted = x - gl.stop_gradient(x.mean(axes, True))  # Equal values then cancel, however their mean rounds.
+    return (shifted - shifted.mean(axes, True)) / (gl.std(x, axes, True) + 1e-9)
 
 
 @converts("LRN")
@@ -104,7 +115,7 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: floa
 
 @converts("NegativeLogLikelihoodLoss")
 def likelihood_loss(
-    x: Tensor,
+    x: Wide,
     target: Tensor,
     weight: Fixed | None = None,
     *,
@@ -115,20 +126,17 @@ def likelihood_loss(
     labels = gl.where(counts, target, 0)
     weights = gl.where(counts, 1.0 if weight is None else gl.take(weight, labels).astype("float32"), 0.0)
     losses = gl.where(counts, -gl.take_along_axis(x, gl.expand_dims(labels, 1), 1)[:, 0] * weights, 0)
-    if reduction != "none":
-        losses = losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
-    return losses.astype(x.dtype)
+    return losses.mean() / weights.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
 
 @converts("SoftmaxCrossEntropyLoss")
 def cross_entropy(
-    scores: Tensor,
+    scores: Wide,
     labels: Tensor,
     weight: Fixed | None = None,
     *,
     ignore_index: int | None = None,
     reduction: LossReduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    logs = log_softmax(scores.astype("float32"), 1)
-    loss = likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction)
-    return loss.astype(scores.dtype), logs.astype(scores.dtype)
+    logs = log_softmax(scores, 1)
+    return likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction), logs

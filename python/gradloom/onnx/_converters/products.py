@@ -8,7 +8,7 @@ import numpy as np
 import gradloom as gl
 
 from ..._frontend import Tensor
-from .registry import converts
+from .registry import Wide, converts, widened
 
 Labelled = tuple[Tensor, list[str]]  # A tensor with a label for each axis.
 
@@ -20,7 +20,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm")
 def gemm(
-    a: Tensor,
+    a: Wide,
     b: Tensor,
     c: Tensor | None = None,
     *,
@@ -34,12 +34,12 @@ def gemm(
     y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
-        y = y + (c if beta == 1 else c * beta)
-    return y.astype(a.dtype)
+        y = y + (c if beta == 1 else widened(c) * beta)
+    return y
 
 
 @converts("Einsum")
-def einsum(*inputs: Tensor, equation: str) -> Tensor:
+def einsum(*inputs: Wide, equation: str) -> Tensor:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [(x, _labels(term, x.ndim)) for x, term in zip(inputs, left.split(","), strict=True)]
     counts = Counter(label for _, labels in terms for label in labels)
@@ -52,7 +52,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     for place, term in enumerate(terms[1:], 2):
         later = {label for _, labels in terms[place:] for label in labels}
         result = _contract(result, _diagonal(*term), later.union(wanted))
-    return _arranged(result, wanted).astype(inputs[0].dtype)
+    return _arranged(result, wanted)
 
 
 def _labels(term: str, rank: int) -> list[str]:

@@ -9,8 +9,8 @@ import gradloom as gl
 
 from ..._frontend import Tensor
 from .._program import Node
-from . import activations as nonlinear
-from .registry import Call, Fixed, converts
+from .activations import elu, hard_sigmoid, leaky_relu, softsign, thresholded_relu
+from .registry import Call, Fixed, Wide, converts
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
@@ -27,16 +27,16 @@ def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
 
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "affine": _affine,
-    "elu": nonlinear.elu,
-    "hardsigmoid": nonlinear.hard_sigmoid,
-    "leakyrelu": nonlinear.leaky_relu,
+    "elu": elu,
+    "hardsigmoid": hard_sigmoid,
+    "leakyrelu": leaky_relu,
     "relu": gl.relu,
     "scaledtanh": _scaled_tanh,
     "sigmoid": gl.sigmoid,
-    "softplus": nonlinear.softplus,
-    "softsign": nonlinear.softsign,
+    "softplus": gl.softplus,
+    "softsign": softsign,
     "tanh": gl.tanh,
-    "thresholdedrelu": nonlinear.thresholded_relu,
+    "thresholdedrelu": thresholded_relu,
 }
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
@@ -50,7 +50,7 @@ def _problems(node: Node) -> Iterator[str]:
 @converts(*_DEFAULTS, check=_problems)
 def recurrence(
     call: Call,
-    x: Tensor,
+    x: Wide,
     w: Tensor,
     r: Tensor,
     bias: Tensor | None = None,

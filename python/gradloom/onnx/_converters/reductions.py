@@ -1,7 +1,7 @@
 """Reductions, running totals and sorting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,12 +10,37 @@ import gradloom as gl
 
 from ..._frontend import Tensor
 from .._values import Value, is_float
-from .registry import Call, Ints, along, axis_of, converts
+from .registry import Call, Ints, Wide, axis_of, converts, widened
 
 
-def _mean(total: Tensor, count: int) -> Tensor:
-    """Integers round toward zero."""
-    return total / count if is_float(total) else gl.sign(total) * (abs(total) // count)
+def _mean(x: Tensor, axes: Ints) -> Tensor:
+    if is_float(x):
+        return x.mean(axes, True)
+    total = x.sum(axes, True)
+    return gl.sign(total) * (abs(total) // math.prod(x.shape[axis] for axis in axes))  # Toward zero.
+
+
+def _log_sum(x: Tensor, axes: Ints) -> Tensor:
+    total, count = x.sum(axes, True), max(math.prod(x.shape[axis] for axis in axes), 1)
+    return gl.where(total == math.inf, gl.log(x.mean(axes, True)) + math.log(count), gl.log(total))
+
+
+def _exponent(x: Tensor) -> Tensor:
+    """log2 of the magnitude, with no gradient. It is 0 for zero and infinity, which no scale changes."""
+    logs = gl.log(abs(gl.stop_gradient(x))) * math.log2(math.e)
+    return gl.where(gl.isfinite(logs), logs, 0)
+
+
+def scaled_norm(x: Tensor, axes: Sequence[int], p: int) -> tuple[Tensor, Tensor]:
+    """A p-norm as a multiple of a power of two, and that unit, in which no power overflows. Zeros get no gradient."""
+    sizes = abs(x.astype("float32"))
+    unit = 2 ** gl.clip(gl.round(_exponent(_extreme(sizes, list(axes), True))), -125, 125)
+    total = ((sizes / unit) ** p).sum(axes, True)
+    return gl.where(total == 0, 0, total ** (1 / p)), unit
+
+
+def norm(x: Tensor, axes: Sequence[int], p: int = 2) -> Tensor:
+    return gl.multiply(*scaled_norm(x, axes, p))
 
 
 def _extreme(x: Tensor, axes: Ints, largest: bool) -> Tensor:
@@ -29,11 +54,11 @@ def _extreme(x: Tensor, axes: Ints, largest: bool) -> Tensor:
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
     "ReduceL1": lambda x, axes: abs(x).sum(axes, True),
-    "ReduceL2": lambda x, axes: gl.sqrt((x * x).sum(axes, True)),
-    "ReduceLogSum": lambda x, axes: gl.log(x.sum(axes, True)),
+    "ReduceL2": norm,
+    "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": lambda x, axes: gl.logsumexp(x, axes, True),
     "ReduceMax": lambda x, axes: _extreme(x, axes, True),
-    "ReduceMean": lambda x, axes: _mean(x.sum(axes, True), math.prod(x.shape[axis] for axis in axes)),
+    "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: _extreme(x, axes, False),
     "ReduceProd": lambda x, axes: gl.prod(x, axes, True),
     "ReduceSum": lambda x, axes: x.sum(axes, True),
@@ -46,9 +71,8 @@ _FOLDED: dict[str, Callable[..., Any]] = {"ReduceProd": np.prod, "ReduceSum": np
 def reduce(call: Call, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
     chosen = sorted({axis_of(x, axis) for axis in axes or ([] if noop_with_empty_axes else range(x.ndim))})
     if isinstance(x, np.ndarray) and call.node.op in _FOLDED:
-        return _FOLDED[call.node.op](x, tuple(chosen), x.dtype, keepdims=bool(keepdims))
-    wide = call.tensor(x).astype("float32" if is_float(x) else x.dtype)
-    result = _REDUCTIONS[call.node.op](wide, chosen).astype(x.dtype)
+        return _FOLDED[call.node.op](widened(x), tuple(chosen), keepdims=bool(keepdims)).astype(x.dtype)
+    result = _REDUCTIONS[call.node.op](widened(call.tensor(x)), chosen).astype(x.dtype)
     return result if keepdims else gl.squeeze(result, chosen)
 
 
@@ -70,15 +94,26 @@ def _delayed(x: Tensor, axis: int, steps: int, fill: int) -> Tensor:
     return gl.pad(x, [(steps, -steps) if other == axis else (0, 0) for other in range(x.ndim)], constant_values=fill)
 
 
+def _shifted(x: Tensor, exponent: Tensor) -> Tensor:
+    """x * 2**exponent, in two steps that float32 holds."""
+    half = gl.floor(exponent / 2)
+    return x * 2 ** gl.clip(half, -126, 127) * 2 ** gl.clip(exponent - half, -126, 127)
+
+
+def _running_product(x: Tensor, axis: int) -> Tensor:
+    """Each round doubles the span of the partial products. Floats are first scaled so that all of those lie near 1."""
+    exponents = gl.round(gl.cumulative_sum(_exponent(x), axis)) if is_float(x) else None
+    y = x if exponents is None else _shifted(x, _delayed(exponents, axis, 1, 0) - exponents)
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        y = y * _delayed(y, axis, 2**power, 1)
+    return y if exponents is None else _shifted(y, exponents)
+
+
 @converts("CumSum", "CumProd")
-def cumulative(call: Call, x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def cumulative(call: Call, x: Wide, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     axis, is_product = axis_of(x, axis), call.node.op == "CumProd"
-    y = along(x, axis, slice(None, None, -1 if reverse else 1)).astype("float32" if is_float(x) else x.dtype)
-    if exclusive:
-        y = _delayed(y, axis, 1, int(is_product))
-    if is_product:  # Each round doubles the span of the partial products.
-        for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-            y = y * _delayed(y, axis, 2**power, 1)
-    else:
-        y = gl.cumulative_sum(y, axis)
-    return gl.astype(gl.flip(y, axis) if reverse else y, x.dtype)
+    y = gl.flip(x, axis) if reverse else x
+    y = (_running_product if is_product else gl.cumulative_sum)(
+        _delayed(y, axis, int(bool(exclusive)), int(is_product)), axis
+    )
+    return gl.flip(y, axis) if reverse else y

@@ -11,7 +11,7 @@ import gradloom as gl
 
 from ..._frontend import Tensor
 from .._program import Node
-from .registry import Call, Ints, converts
+from .registry import Call, Ints, Wide, converts
 from .resampling import sampled
 from .windows import kernel_of, slides_of
 
@@ -24,7 +24,7 @@ def _roi_align_problems(node: Node) -> Iterator[str]:
 @converts("RoiAlign", check=_roi_align_problems)
 def roi_align(
     call: Call,
-    x: Tensor,
+    x: Wide,
     boxes: Tensor,
     images: Tensor,
     *,
@@ -55,13 +55,13 @@ def roi_align(
     samples = gl.stack(terms).reshape(
         4, len(boxes), output_height, sampling_ratio, output_width, sampling_ratio, channels
     )
-    pooled = samples.sum((0, 3, 5)) / sampling_ratio**2 if mode == "avg" else samples.max((0, 3, 5))
-    return gl.moveaxis(pooled, -1, 1).astype(x.dtype)
+    pooled = samples.sum(0).mean((2, 4)) if mode == "avg" else samples.max((0, 3, 5))
+    return gl.moveaxis(pooled, -1, 1)
 
 
 @converts("DeformConv")
 def deformable_conv(
-    x: Tensor,
+    x: Wide,
     weight: Tensor,
     offsets: Tensor,
     bias: Tensor | None = None,

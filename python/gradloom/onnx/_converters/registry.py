@@ -18,11 +18,13 @@ import gradloom as gl
 from ..._arrays import Array
 from ..._frontend import Context, Tensor
 from .._program import Node, Program
-from .._values import Value, as_tensor, known
+from .._values import Value, as_tensor, is_float, known
 
 Ints = list[int]
 # A tensor that is not trained even if the file stores it as an initializer.
 Fixed = Annotated[Tensor, "fixed"]
+# A first input that comes as float32 if it is a narrower float. The op's results get its dtype back.
+Wide = Annotated[Tensor, "wide"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SETTINGS: list[tuple[Any, Callable[[Array], Any]]] = [
@@ -86,6 +88,8 @@ class Converter:
         arguments = [self._argument(call, place, value) for place, value in enumerate(inputs)]
         result = self.function(*([call] if self._takes_call else []), *arguments, **call.node.attributes)
         results = result if isinstance(result, tuple) else (result,)
+        if inputs and self._takes(0, Wide):
+            return [value.astype(inputs[0].dtype) for value in results]
         return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
 
     def _takes(self, place: int, hint: Any) -> bool:
@@ -96,6 +100,8 @@ class Converter:
             return value
         if isinstance(value, list) != self._takes(place, list[Value]):
             raise TypeError(f"input {place} must {'not ' * isinstance(value, list)}be a sequence")
+        if self._takes(place, Wide):
+            return widened(call.tensor(value))
         if self._takes(place, Tensor) or self.takes_fixed(place):
             return call.tensor(value)
         return next((read(known(value)) for hint, read in _SETTINGS if self._takes(place, hint)), value)
@@ -112,6 +118,10 @@ def converts(*ops: str, check: Callable[[Node], Iterator[str]] | None = None) ->
         return function
 
     return register
+
+
+def widened(x: Any) -> Any:
+    return x.astype("float32") if is_float(x) and x.dtype.itemsize < 4 else x
 
 
 def axis_of(x: Value, axis: int, added: int = 0) -> int:

@@ -1,7 +1,8 @@
-"""Resize, whose positions and weights are worked out with NumPy, and GridSample, whose positions are a tensor."""
+"""Resize, whose positions and weights are worked out with NumPy, and grids, whose positions are a tensor."""
 
 import itertools
 import math
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ import gradloom as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import is_float
-from .registry import Ints, axis_of, converts
+from .registry import Ints, Wide, axis_of, converts
 
 Transformation = Literal[
     "half_pixel",
@@ -23,12 +24,13 @@ Transformation = Literal[
     "tf_crop_and_resize",
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-_MAX_RESIZED = 2**24  # Beyond this, float32 cannot tell positions apart.
+_MAX_RESIZED = 2**24
+_DECIMALS = 8  # Up to that size, enough to tell positions apart and few enough to drop float64's rounding.
 
 
 @converts("Resize")
 def resize(
-    x: Tensor,
+    x: Wide,
     roi: Array | None = None,
     scales: Array | None = None,
     sizes: Ints | None = None,
@@ -51,19 +53,22 @@ def resize(
             factors[:] = factors.min() if keep_aspect_ratio_policy == "not_larger" else factors.max()
         counts = np.floor(factors * before + 0.5)
     elif scales is not None and scales.size:
-        factors, counts = scales.astype(float), np.floor(scales * before.astype(np.float32))
+        counts = np.floor(scales * before.astype(np.float32))
+        factors = np.array(list(map(_intended, scales, counts / before)))
     else:
         raise ValueError("it needs scales or sizes")
     if not ((counts >= 1) & (counts <= _MAX_RESIZED)).all():
         raise ValueError(f"cannot resize shape {x.shape} to {counts.tolist()}; a size must be from 1 to {_MAX_RESIZED}")
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    regions = roi.astype(float).reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(chosen)
-    y, outside = x if mode == "nearest" else x.astype("float32"), np.zeros((), bool)
+    regions = (
+        np.reshape([*map(_intended, roi)], (2, -1)).T.tolist() if crops and roi is not None else [(0, 1)] * len(chosen)
+    )
+    y, outside = x, np.zeros((), bool)
     for axis, factor, count, (start, end) in zip(chosen, factors, counts.astype(int), regions, strict=True):
         size, trailing = x.shape[axis], [1] * (x.ndim - 1 - axis)
         if factor == 1 and coordinate_transformation_mode not in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
             continue
-        positions = _positions(coordinate_transformation_mode, size, count, factor, start, end)
+        positions = _positions(coordinate_transformation_mode, size, count, factor, start, end).round(_DECIMALS)
         if crops:
             outside = outside | ((positions < 0) | (positions > size - 1)).reshape(-1, *trailing)
         if mode == "nearest":
@@ -79,7 +84,13 @@ def resize(
         y = gl.where(outside, extrapolation_value, y)
     if not is_float(x) and mode != "nearest":
         y = gl.clip(gl.round(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
-    return y.astype(x.dtype)
+    return y
+
+
+def _intended(number: np.floating[Any], likely: float = 0) -> float:
+    """The ratio that a stored number was rounded from. Its rounding must not move a position off a whole or a half."""
+    guesses = (likely, float(Fraction(float(number)).limit_denominator(1000))) if np.isfinite(number) else ()
+    return next((guess for guess in guesses if type(number)(guess) == number), float(number))
 
 
 def _positions(mode: Transformation, size: int, count: int, factor: float, start: float, end: float) -> Array:
@@ -100,9 +111,8 @@ def _positions(mode: Transformation, size: int, count: int, factor: float, start
 
 
 def _rounded(positions: Array, mode: Rounding) -> Array:
-    exact = positions.round(9).astype(np.float32)  # A rounded scale must not move a position off a whole or a half.
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
-    return np.asarray((np.floor if mode in ("floor", "round_prefer_ceil") else np.ceil)(exact + shift))
+    return np.asarray((np.floor if mode in ("floor", "round_prefer_ceil") else np.ceil)(positions + shift))
 
 
 def _picked(x: Tensor, picks: Array, axis: int) -> Tensor:
@@ -125,9 +135,21 @@ def _filter(positions: Array, is_cubic: bool, a: float, sharpness: float) -> tup
     return taps, _cubic(distance, a, np.where) if is_cubic else np.maximum(1 - distance, 0)
 
 
+@converts("AffineGrid")
+def affine_grid(theta: Wide, size: Ints, *, align_corners: int = 0) -> Tensor:
+    if theta.shape != (size[0], len(size) - 2, len(size) - 1):
+        raise ValueError(f"matrices of shape {theta.shape} do not fit the size {size}")
+    ones = theta.context.ones(size[2:])
+    axes = [
+        ((theta.context.arange(n) * 2 - (n - 1)) / max(n - bool(align_corners), 1)).reshape(n, [1] * later) * ones
+        for later, n in enumerate(reversed(size[2:]))
+    ]
+    return (gl.flatten(gl.stack([*axes, ones], -1), 0, -2) @ theta.mT).reshape(size[0], size[2:], len(axes))
+
+
 @converts("GridSample")
 def grid_sample(
-    x: Tensor,
+    x: Wide,
     grid: Tensor,
     *,
     align_corners: int = 0,
@@ -151,7 +173,7 @@ def sampled(
         if not is_cubic:
             position = _brought_inside(position, size, margin, padding_mode)
         if mode == "nearest":
-            taps = [(gl.round(position), gl.ones_like(position))]
+            taps = [(gl.round(position), gl.ones_like(position, x.dtype))]
         else:
             near = [gl.floor(position) + offset for offset in ((-1, 0, 1, 2) if is_cubic else (0, 1))]
             part = position - gl.floor(position)
@@ -164,11 +186,12 @@ def sampled(
         for size, (index, is_inside, factor) in zip(sizes[1:], corner[1:], strict=True):
             flat, inside, weight = flat * size + index, inside & is_inside, weight * factor
         terms.append(gl.where(inside, gl.take_along_axis(gl.flatten(x, 2), flat, 2) * weight, 0))
-    return sum(terms[1:], terms[0]).astype(x.dtype)
+    return sum(terms[1:], terms[0])
 
 
 def _brought_inside(position: Tensor, size: int, margin: float, padding_mode: str) -> Tensor:
     width = size - 1 + 2 * margin
     if padding_mode == "reflection" and width:
-        position = width - abs((position + margin) % (2 * width) - width) - margin
+        reflected = width - abs((position + margin) % (2 * width) - width) - margin
+        position = gl.where((position < 0) | (position > size - 1), reflected, position)  # Others are not rounded.
     return position if padding_mode == "zeros" else gl.clip(position, 0, size - 1)

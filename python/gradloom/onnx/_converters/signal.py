@@ -9,14 +9,14 @@ import gradloom as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import UnsupportedError, dtype_of
-from .registry import Call, Fixed, along, axis_of, converts
+from .registry import Call, Fixed, Wide, along, axis_of, converts
 
 _MAX_LENGTH = 4096  # The table grows with the square.
 
 
 @converts("DFT")
 def fourier(
-    call: Call, x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int = 0
+    call: Call, x: Wide, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
     axis = axis_of(x, (1 if call.node.opset < 20 else -2) if axis is None else axis)
     to_real = bool(inverse and onesided)
@@ -34,12 +34,12 @@ def fourier(
     parts = np.stack([turns, 1j * turns][: x.shape[-1]], 1).reshape(-1, len(wanted))
     table = np.stack([parts.real] if to_real else [parts.real, parts.imag], -1).astype(np.float32)
     y = gl.flatten(rows, -2) @ table.reshape(len(table), -1)
-    return gl.moveaxis(y.reshape(rows.shape[:-2], table.shape[1:]), -2, axis).astype(x.dtype)
+    return gl.moveaxis(y.reshape(rows.shape[:-2], table.shape[1:]), -2, axis)
 
 
 @converts("STFT")
 def short_time_fourier(
-    call: Call, x: Tensor, step: int, window: Fixed | None = None, length: int | None = None, *, onesided: int = 1
+    call: Call, x: Wide, step: int, window: Fixed | None = None, length: int | None = None, *, onesided: int = 1
 ) -> Tensor:
     if length is None:
         length = x.shape[1] if window is None else len(window)

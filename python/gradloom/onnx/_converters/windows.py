@@ -13,7 +13,8 @@ from ..._arrays import Array
 from ..._frontend import Tensor
 from .._program import Node
 from .indexing import scatter_rows
-from .registry import Call, Ints, converts
+from .reductions import norm
+from .registry import Call, Ints, Wide, converts
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -111,7 +112,7 @@ def _spread(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tens
 
 @converts("ConvTranspose")
 def conv_transpose(
-    x: Tensor,
+    x: Wide,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
@@ -183,7 +184,8 @@ def max_pool(
     if not call.wants(1):
         return (y,)
     taps, area = _taps(sizes, slides, y.shape[2:]), math.prod(sizes)
-    windows = gl.where(taps < 0, -math.inf, gl.take(gl.flatten(x, 2).astype("float32"), taps, 2))
+    taps = np.where(taps < 0, np.take_along_axis(taps, (taps >= 0).argmax(1)[:, None], 1), taps)  # Padding never wins.
+    windows = gl.take(gl.flatten(x, 2), taps, 2)
     if storage_order:
         taps = np.arange(area).reshape(sizes[::-1]).T.ravel()[taps]
     winners = gl.take_along_axis(taps[None, None], gl.argmax(windows, -1, True))
@@ -215,7 +217,7 @@ def average_pool(
 
 @converts("LpPool")
 def lp_pool(
-    x: Tensor,
+    x: Wide,
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
@@ -227,14 +229,8 @@ def lp_pool(
 ) -> Tensor:
     slides = slides_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     counts = _pool(x, slides, functools.partial(gl.avg_pool2d, ceil_mode=bool(ceil_mode))).shape[2:]
-    whole = [  # Padded until every window is whole, so that all means have one divisor.
-        slide._replace(
-            padding=(slide.padding[0], max((count - 1) * slide.stride + slide.span - size - slide.padding[0], 0))
-        )
-        for size, slide, count in zip(x.shape[2:], slides, counts, strict=True)
-    ]
-    means = _pool(abs(x.astype("float32")) ** p, whole, gl.avg_pool2d)
-    return ((means * math.prod(kernel_shape)) ** (1 / p)).astype(x.dtype)
+    taps = _taps(x.shape[2:], slides, counts)
+    return norm(gl.where(taps < 0, 0, gl.take(gl.flatten(x, 2), taps, 2)), [3], p).reshape(x.shape[:2], counts)
 
 
 @converts("GlobalAveragePool")
@@ -248,8 +244,8 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return ((abs(x.astype("float32")) ** p).sum(range(2, x.ndim), True) ** (1 / p)).astype(x.dtype)
+def global_lp_pool(x: Wide, *, p: int = 2) -> Tensor:
+    return norm(x, range(2, x.ndim), p)
 
 
 @converts("MaxUnpool")

@@ -38,14 +38,25 @@ def _atan2(w: Writer, y: str, x: str) -> str:
     return w("Where", is_negative(y), w("Neg", angle), angle)
 
 
+def _is_past(w: Writer, rest: str, b: str, zero: float = 0.0) -> str:
+    """Whether a quotient that was rounded toward zero, leaving `rest`, lies above the floor."""
+    return w("Less", w("Mul", w("Sign", rest), w("Sign", b)), zero)
+
+
 def _remainder(w: Writer, a: str, b: str) -> str:
     rest = w("Mod", a, b, fmod=1)
-    return w("Where", w("Less", w("Mul", rest, w("Sign", b)), 0.0), w("Add", rest, b), rest)
+    return w("Where", _is_past(w, rest, b), w("Add", rest, b), rest)
 
 
 def _floor_divide(w: Writer, a: str, b: str) -> str:
-    quotient = w("Round", w("Div", w("Sub", a, _remainder(w, a, b)), b))
-    return w("Where", w("Equal", b, 0.0), w("Div", a, b), quotient)
+    rest = w("Mod", a, b, fmod=1)
+    whole = w("Round", w("Div", w("Sub", a, rest), b))
+    return w("Where", w("Equal", b, 0.0), w("Div", a, b), w("Where", _is_past(w, rest, b), w("Sub", whole, 1.0), whole))
+
+
+def _whole_floor_divide(w: Writer, a: str, b: str) -> str:
+    whole = w("Div", a, b)
+    return w("Where", _is_past(w, w("Sub", a, w("Mul", whole, b)), b, 0), w("Sub", whole, 1), whole)
 
 
 def _whole_division(formula: Formula) -> Formula:
@@ -100,7 +111,7 @@ _WHOLE: dict[str, Formula] = {
     **_EITHER,
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), _op("Identity")),
     "relu": lambda w, x: w("Max", x, 0),
-    "floor_divide": _whole_division(lambda w, a, b: w("Div", w("Sub", a, w("Mod", a, b)), b)),
+    "floor_divide": _whole_division(_whole_floor_divide),
     "remainder": _whole_division(_op("Mod")),
     "bitwise_and": _op("BitwiseAnd"),
     "bitwise_or": _op("BitwiseOr"),
