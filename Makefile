@@ -85,7 +85,7 @@ doctest:
 	tools/find_doctest.sh build/doctest
 
 clean:
-	rm -rf build $(VENV) .venv-run
+	rm -rf build $(VENV) .venv-run .venv-floors .venv-llama
 
 .venv-run/installed: $(PACKAGE_FILES)
 	$(PYTHON) -m venv .venv-run
@@ -115,3 +115,4 @@ $(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
 	touch $@
 
 -include make/gpu.mk
+include make/compatibility.mk

@@ -7,6 +7,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom._cli import main
+from gradloom_examples.char_rnn.train import main as char_rnn
 from support import FIXTURES, promises
 
 
@@ -110,3 +111,8 @@ def test_the_onnx_file_and_its_outputs(release, tmp_path, capsys):
     assert "float32  (8, 2)" in capsys.readouterr().out
     assert main(["run", str(release / "network.onnx"), str(release / "inputs.npy"), "-o", f"{tmp_path}/y.npy"]) == 0
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), np.load(release / "outputs.npy"), rtol=1e-5, atol=1e-6)
+
+
+def test_the_character_model_continues_its_text(release, capsys):
+    char_rnn(["--load", str(release / "char-rnn.gguf"), "--prompt=ab", "--chars=8", "--temperature=0"])
+    assert capsys.readouterr().out == "abc abc ab\n"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import tarfile
 import tempfile
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,12 +49,15 @@ def read_batches(paths: Sequence[Path]) -> Samples:
     return Samples(records[:, 1:].reshape(-1, *IMAGE_SHAPE), records[:, 0])
 
 
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if fnmatch(path.name.lower(), pattern))
+
+
 def read_folder(folder: Path) -> tuple[Samples, Samples | None]:
     """The training batches that are there, and the test batch if it is."""
-    os.scandir(folder).close()  # Unlike glob, it says why a folder cannot be read.
-    for place in (folder, folder / SUBFOLDER):
-        if training := sorted(place.glob(_TRAINING)):
-            return read_batches(training), read_batches([place / _TEST]) if (place / _TEST).exists() else None
+    for place in (folder, *_matching(folder, SUBFOLDER)):
+        if training := _matching(place, _TRAINING):
+            return read_batches(training), read_batches(test) if (test := _matching(place, _TEST)) else None
     raise ValueError(f"{folder}: no {_TRAINING} here or in {SUBFOLDER}; use CIFAR-10's binary version, or --download")
 
 

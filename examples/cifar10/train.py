@@ -25,7 +25,8 @@ def _parse(argv: _common.Arguments) -> argparse.Namespace:
     add("--download", action="store_true", help="fetch the data set (170 MB) into DIR, or else into the user's cache")
     add("--mirror", default=data.MIRROR, metavar="URL", help="where --download looks (default: %(default)s)")
     add("--model", choices=MODELS, default="simple", help="(default: %(default)s)")
-    add("--epochs", type=_common.positive_int, default=12, metavar="N", help="(default: %(default)s)")
+    add("--epochs", type=_common.non_negative_int, default=12, metavar="N", help="(default: %(default)s)")
+    add("--load", type=Path, metavar="FILE", help="start from what --output saved; with --epochs 0, only test it")
     add("--batch-size", type=_common.positive_int, default=8, metavar="N", help="(default: %(default)s)")
     add("--lr", type=_common.positive_float, default=1e-3, metavar="RATE", help="SGD's rate (default: %(default)s)")
     add("--output", "-o", type=Path, metavar="FILE", help=".gguf, .safetensors or .npz (default: cifar-MODEL.gguf)")
@@ -34,6 +35,8 @@ def _parse(argv: _common.Arguments) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.folder is None and not args.download:
         parser.error("give the folder of the data set, or --download")
+    if not args.epochs and not args.load:
+        parser.error("argument --epochs: 0 needs --load FILE")
     args.output = args.output or Path(f"cifar-{args.model}.gguf")
     return args
 
@@ -54,7 +57,9 @@ def _show_predictions(ctx: gl.Context, model: gl.nn.Module, samples: data.Sample
 @_common.command("cifar10-train")
 def main(argv: _common.Arguments = None) -> None:
     args = _parse(argv)
-    _glow.check_output(args.output, args.checkpoint)
+    if args.epochs:
+        _glow.check_output(args.output, args.checkpoint)
+    saved = _glow.read_model(args.load, f"cifar-{args.model}") if args.load else None
     checkpoint = _common.checkpoint_options(args)
     ctx = _common.open_context(args)
     folder = args.folder or _common.cache_folder("cifar10")
@@ -72,6 +77,11 @@ def main(argv: _common.Arguments = None) -> None:
 
     _common.note(f"cifar-{args.model} on {ctx.backend}: {len(training)} training and {len(test)} test images")
     model = build_model(ctx, args.model)
+    if saved is not None:
+        _glow.set_weights(model, saved, args.load)
+    if not args.epochs:
+        _common.say(gl.evaluate(ctx, model, test, batch_size=args.batch_size).describe("test_"))
+        return
     optimizer = gl.optim.SGD(args.lr, MOMENTUM, WEIGHT_DECAY)
     gl.fit(
         ctx,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._common import note
 from .model import SIDE
 
 if TYPE_CHECKING:
@@ -51,9 +52,8 @@ def read_photo(path: Path) -> Image:
 
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
-            photo: Image.Image = ImageOps.exif_transpose(Image.open(file))
-            if photo.mode.startswith(("I", "F")):
-                photo = Image.fromarray(_eight_bits(np.asarray(photo)))
+            opened = Image.open(file)
+            photo = _eight_bits(ImageOps.exif_transpose(opened), opened, path)
             if photo.has_transparency_data:
                 photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
             return photo.convert("RGB")
@@ -63,9 +63,44 @@ def read_photo(path: Path) -> Image:
             raise ValueError(f"{path}: cannot read the image: {error}") from None
 
 
-def _eight_bits(grey: NDArray[np.generic]) -> NDArray[np.uint8]:
-    """Pillow's own conversion clips deep grey images at 255. White is the least usual full scale that holds them."""
-    values = np.nan_to_num(grey.astype(np.float32))
-    brightest = values.max()
-    white = 65535 if grey.dtype.itemsize == 2 else next((top for top in (1, 255, 65535) if brightest <= top), brightest)
-    return np.asarray(np.rint(values.clip(0) * (255 / white)), np.uint8)
+def _eight_bits(photo: Image, opened: Image, path: Path) -> Image:
+    """Pillow's own conversion clips deep grey images at 255. Only `opened` still has the file's format and tags."""
+    from PIL import Image
+    from PIL.ExifTags import Base as Tag
+
+    tags = getattr(opened, "tag_v2", {})
+    bits, kind = (np.max(tags.get(tag, default)) for tag, default in ((Tag.BitsPerSample, 0), (Tag.SampleFormat, 1)))
+    if not photo.mode.startswith(("I", "F")):
+        # Pillow keeps the upper byte of a 16-bit colour, where a 12-bit camera has only four bits.
+        if bits == 16 and photo.mode == "RGB" and np.max(photo) < 16:
+            note(f"{path}: no value is over 4095, so that is taken as white")
+            return photo.point(lambda value: 17 * value)
+        return photo
+    grey = np.asarray(photo)
+    if bits == 32 and kind == 1:
+        grey = grey.view(np.uint32)
+    if opened.format in ("PNG", "PPM", "JPEG2000") and photo.mode != "F":
+        white = 65535.0  # These formats, or Pillow, stretch every depth to 16 bits.
+    elif 8 < bits < 16:
+        white = 2 ** int(bits) - 1
+    elif not (white := np.max(tags.get(Tag.MaxSampleValue) or tags.get(Tag.SMaxSampleValue) or 0)):
+        white = _likely_white(grey, 32767 if (bits, kind) == (16, 2) else 65535, path)
+    pixels = np.rint(np.nan_to_num(grey.astype(np.float64).clip(0, white)) * (255 / white)).astype(np.uint8)
+    if tags.get(Tag.PhotometricInterpretation) == 0:  # White is zero.
+        pixels = 255 - pixels
+    return Image.fromarray(np.where(grey == photo.info.get("transparency"), np.uint8(255), pixels))
+
+
+def _likely_white(grey: NDArray[Any], full: int, path: Path) -> float:
+    """The least usual scale that holds the values. Cameras store 10, 12 or 14 bits in 16, and seldom say so."""
+    brightest = float(grey.max(where=np.isfinite(grey), initial=0))
+    if grey.dtype.kind == "f":
+        tops = [top for top in (1, 255, 4095, full) if brightest <= 1.25 * top]  # Filters overshoot.
+    elif brightest <= full and not np.any(grey % 257):  # Eight bits, stretched to 16.
+        return full
+    else:
+        tops = [top for top in (1, 255, 1023, 4095, 16383, full) if brightest <= top]
+    white = tops[0] if tops else brightest
+    if white not in (1, full):
+        note(f"{path}: the brightest value is {brightest:.6g}, so {white:.6g} is taken as white")
+    return white

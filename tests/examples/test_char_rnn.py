@@ -139,3 +139,16 @@ def test_it_learns_shakespeare(data_dir, capsys):
     text = output(capsys, main, data_dir / "text" / "tinyshakespeare.txt", "--steps=200", "--chars=0")
     # What counting the text's pairs of characters achieves.
     assert float(re.findall(r"val_loss=([\d.]+)", text)[-1]) < 2.45
+
+
+@pytest.mark.parametrize("saved", ["model.gguf", "model.safetensors", "model.NPZ"])
+def test_its_own_output_samples_and_trains_further(file, capsys, saved):
+    output(capsys, main, file, *SMALL, "--steps=200", "--lr=0.02", "--chars=0", "-o", saved)
+    assert output(capsys, main, "--load", saved, "--chars=27", "--temperature=0", "--prompt=é 猫") == f"{LINE * 3}\n"
+    further = output(capsys, main, file, "--load", saved, "--window=12", "--steps=1", "--lr=1e-6")
+    assert float(re.search(r"val_loss=([\d.]+)", further)[1]) < 0.2
+    assert "give --load" in refusal(capsys, main, saved)
+    file.write_text("Q" * 200)
+    assert "'Q', which model" in refusal(capsys, main, file, "--load", saved)
+    gl.save(saved, {}, {"general.architecture": "other"})
+    assert "not a char-lstm model" in refusal(capsys, main, "--load", saved)

@@ -136,3 +136,15 @@ def test_it_learns_the_real_sample(data_dir, tmp_path, capsys):
     subprocess.run([sys.executable, data_dir / "cifar10" / "unpack.py", tmp_path], check=True)
     text = output(capsys, main, tmp_path, "--epochs=2", "-o", tmp_path / "model.gguf")
     assert float(re.findall(r"test_acc=([\d.]+)", text)[-1]) > 37  # PyTorch's accuracy after one epoch.
+
+
+def test_its_own_output_is_tested_again(folder, capsys):
+    trained = output(capsys, main, folder, "--epochs=1", "-o", "model.npz")
+    assert output(capsys, main, folder, "--epochs=0", "--load=model.npz").strip() in trained
+    assert "not a cifar-vgg model" in refusal(capsys, main, folder, "--model=vgg", "--load=model.npz")
+
+
+def test_upper_case_names_are_read_too(folder):
+    for name in ("data_batch_5.bin", "test_batch.bin"):
+        (folder / name).rename(folder / name.upper())
+    assert [len(samples.labels) for samples in data.read_folder(folder)] == [21, 5]

@@ -1,7 +1,6 @@
 """llama.cpp runs the GGUF files that gradloom writes. `make test-llm` installs it and runs these."""
 
 import os
-import re
 import subprocess
 from pathlib import Path
 
