@@ -8,6 +8,7 @@
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/activations.h"
 #include "gradloom/ops/assembly.h"
+#include "gradloom/ops/attention.h"
 #include "gradloom/ops/convolution.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/indexing.h"

@@ -31,6 +31,8 @@ def is_portable(case, arrays):
     """ONNX leaves NaN's order open. ONNX Runtime sums integers as doubles, and its Python API takes no bfloat16."""
     if any(array.dtype.name == "bfloat16" or (case.op == "sum" and (array > 2**53).any()) for array in arrays):
         return False
+    if case.label.startswith("range") and case.op in ("avg_pool1d", "layer_norm", "group_norm"):
+        return False  # ONNX Runtime's own kernels overflow.
     return case.size < 3000 and all(np.isfinite(array).all() for array in arrays)
 
 

@@ -135,7 +135,7 @@ def test_nan_weights_never_replace_a_checkpoint(path):
     w = ctx.param(1.0)
     options = {"batch_size": 1, "shuffle": False, "checkpoint": path, "checkpoint_every": 1, "loss": gl.mean}
     with pytest.raises(FloatingPointError, match="holds NaN after step 2"):
-        gl.fit(ctx, lambda x: gl.sqrt(w * x), gl.Dataset([1.0, 0.0, 1.0]), gl.optim.SGD(0.1), **options)
+        gl.fit(ctx, lambda x: (x - 1) ** w, gl.Dataset([1.0, 0.0, 1.0]), gl.optim.SGD(0.1), **options)
     assert place(path)["step"] == 1
 
 

@@ -75,6 +75,7 @@ void bind_ops(py::module_& module) {
   BIND(all);
   BIND(mean);
   BIND(var);
+  BIND(standard_deviation);
   BIND(logsumexp);
   BIND(softmax);
   BIND(log_softmax);

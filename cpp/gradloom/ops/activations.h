@@ -1,4 +1,4 @@
-// Activations, dropout and attention: composites that compute in float32 whatever the input's float type.
+// Activations and dropout: composites that compute in float32 whatever the input's float type.
 #pragma once
 
 #include "gradloom/core/tensor.h"
@@ -11,10 +11,5 @@ Tensor gelu(const Tensor& x, bool tanh_approximation = false);
 Tensor silu(const Tensor& x);
 Tensor softplus(const Tensor& x, double beta = 1, double threshold = 20);
 Tensor dropout(const Tensor& x, double probability);
-// A bool mask is true where a query may attend; a float one is added to the scores. It may be undefined. A query
-// that may attend to nothing gives zeros.
-Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                                    const Tensor& mask = {}, double dropout_probability = 0, bool is_causal = false,
-                                    std::optional<double> scale = {});
 
 }  // namespace gradloom

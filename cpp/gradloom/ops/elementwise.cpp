@@ -1,10 +1,12 @@
 #include "gradloom/ops/elementwise.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 #include <unordered_map>
 
 #include "gradloom/ops/formulas.h"
+#include "gradloom/ops/markers.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
 
@@ -83,13 +85,45 @@ Tensor simplify_power(const Tensor& y) {
   return is_literal(exponent, -1) ? 1 / x : Tensor();
 }
 
+bool is_ordinary_literal(const Tensor& tensor) {
+  const auto scalar = literal_value(tensor);
+  return scalar && std::isnormal(scalar->real);
+}
+
+Tensor simplify_chain(const Tensor& y) {
+  return std::ranges::any_of(y.inputs(), is_ordinary_literal) ? y.input(0) * y.input(1) : Tensor();
+}
+
+// The same op in float32. A slope may leave the range of a 16-bit float although the gradient does not.
+Tensor widened(const Tensor& y) {
+  if (y.dtype() == DType::Float32) return y;
+  Tensors operands;
+  for (const Tensor& x : y.inputs()) {
+    const auto scalar = literal_value(x);
+    operands.push_back(scalar ? full(x.context(), x.shape(), *scalar, DType::Float32) : as_float32(x));
+  }
+  return apply_op(y.op(), std::move(operands));
+}
+
 Tensors power_gradient(const Tensor& y, const Tensor& g) {
   const Tensor &a = y.input(0), &b = y.input(1);
   if (is_literal(b, 0)) return {full_like(a, 0), {}};
-  if (literal_value(b)) return {g * b * binary("pow", a, b - 1), {}};
-  // Zeros are swapped out before pow and log see them, or 0 * inf would poison a second derivative.
+  if (literal_value(b)) return {chain(g * b, binary("pow", a, b - 1)), {}};
+  // Zeros are swapped out before pow and log see them, which keeps a second derivative finite.
   const Tensor at_zero = both(equal(a, 0), binary("less_equal", 0, b));
-  return {g * b * binary("pow", a, where(equal(b, 0), 1, b - 1)), g * y * unary("log", where(at_zero, 1, a))};
+  return {chain(chain(g, b), binary("pow", a, where(both(at_zero, equal(b, 0)), 1, b - 1))),
+          chain(chain(g, y), unary("log", where(at_zero, 1, a)))};
+}
+
+// In units of the longer side, where no square overflows. The origin and infinity get 0.
+Tensors angle_gradient(const Tensor& y, const Tensor& g) {
+  const Tensor side = stop_gradient(binary("maximum", unary("abs", y.input(0)), unary("abs", y.input(1))));
+  const Tensor up = y.input(0) / side, across = y.input(1) / side;
+  const Tensor live = where(binary("logical_or", equal(side, 0), equal(side, INFINITY)), 0, g);
+  const auto along = [&](const Tensor& other) {
+    return chain_over(chain(live, other / (up * up + across * across)), side);
+  };
+  return {along(across), -along(up)};
 }
 
 // A tie shares the gradient, as in PyTorch.
@@ -108,12 +142,20 @@ Tensor unless_beaten(const Tensor& g, const Tensor& beaten, const Tensor& tie) {
     return {__VA_ARGS__};                                                          \
   }
 
+// The same, with all four in float32.
+#define WIDE_GRADIENT(...) widening<(GRADIENT(__VA_ARGS__))>
+
+template <auto kRule>
+Tensors widening(const Tensor& y, const Tensor& g) {
+  return kRule(widened(y), as_float32(g));
+}
+
 const std::vector<Entry>& table() {
   using enum Typing;
   const auto flat = GRADIENT(full_like(a, 0));
   static const std::vector<Entry> entries{
       {"negative", 1, Number, {EITHER(-a)}, GRADIENT(-g)},
-      {"abs", 1, Number, {REAL(fabs(a)), INTEGER(a < 0 ? -a : a)}, GRADIENT(g * unary("sign", a))},
+      {"abs", 1, Number, {REAL(fabs(a)), INTEGER(a < 0 ? -a : a)}, GRADIENT(chain(g, unary("sign", a)))},
       {"sign",
        1,
        Number,
@@ -125,28 +167,54 @@ const std::vector<Entry>& table() {
       {"ceil", 1, Number, {REAL(ceil(a)), INTEGER(a)}, flat},
       {"round", 1, Number, {REAL(rint(a)), INTEGER(a)}, flat},
       {"trunc", 1, Number, {REAL(trunc(a)), INTEGER(a)}, flat},
-      {"exp", 1, Float, {REAL(exp(a))}, GRADIENT(g * y)},
-      {"expm1", 1, Float, {REAL(expm1(a))}, GRADIENT(g * (y + 1))},
-      {"log", 1, Float, {REAL(log(a))}, GRADIENT(g / a)},
-      {"log1p", 1, Float, {REAL(log1p(a))}, GRADIENT(g / (a + 1))},
-      {"sqrt", 1, Float, {REAL(sqrt(a))}, GRADIENT(g / (y * 2))},
-      {"rsqrt", 1, Float, {REAL(1 / sqrt(a))}, GRADIENT(g * (y * y * y * -0.5))},
-      {"sin", 1, Float, {REAL(sin(a))}, GRADIENT(g * unary("cos", a))},
-      {"cos", 1, Float, {REAL(cos(a))}, GRADIENT(g * -unary("sin", a))},
-      {"tan", 1, Float, {REAL(tan(a))}, GRADIENT(g * (y * y + 1))},
-      {"asin", 1, Float, {REAL(asin(a))}, GRADIENT(g * unary("rsqrt", 1 - a * a))},
-      {"acos", 1, Float, {REAL(acos(a))}, GRADIENT(g * -unary("rsqrt", 1 - a * a))},
-      {"atan", 1, Float, {REAL(atan(a))}, GRADIENT(g / (a * a + 1))},
-      {"tanh", 1, Float, {REAL(tanh(a))}, GRADIENT(g * (1 - y * y))},
-      {"erf", 1, Float, {REAL(erf(a))}, GRADIENT(g * (unary("exp", -(a * a)) * (2 * std::numbers::inv_sqrtpi)))},
-      {"sigmoid", 1, Float, {REAL(1 / (1 + exp(-a)))}, GRADIENT(g * (y * (1 - y)))},
-      {"softplus", 1, Float, {REAL((a > 0 ? a : 0) + log1p(exp(-fabs(a))))}, GRADIENT(g * unary("sigmoid", a))},
+      {"exp", 1, Float, {REAL(exp(a))}, WIDE_GRADIENT(chain(g, y))},
+      {"expm1", 1, Float, {REAL(expm1(a))}, WIDE_GRADIENT(chain(g, y + 1))},
+      {"log", 1, Float, {REAL(log(a))}, GRADIENT(chain_over(g, a))},
+      {"log1p", 1, Float, {REAL(log1p(a))}, WIDE_GRADIENT(chain_over(g, a + 1))},
+      {"sqrt", 1, Float, {REAL(sqrt(a))}, GRADIENT(chain_over(g, y * 2))},
+      {"rsqrt", 1, Float, {REAL(1 / sqrt(a))}, WIDE_GRADIENT(chain_over(chain(g, y * -0.5), a))},
+      {"sin", 1, Float, {REAL(sin(a))}, GRADIENT(chain(g, unary("cos", a)))},
+      {"cos", 1, Float, {REAL(cos(a))}, GRADIENT(chain(g, -unary("sin", a)))},
+      {"tan", 1, Float, {REAL(tan(a))}, WIDE_GRADIENT(chain(g, y * y + 1))},
+      {"asin", 1, Float, {REAL(asin(a))}, WIDE_GRADIENT(chain(g, unary("rsqrt", (1 - a) * (1 + a))))},
+      {"acos", 1, Float, {REAL(acos(a))}, WIDE_GRADIENT(chain(g, -unary("rsqrt", (1 - a) * (1 + a))))},
+      {"atan", 1, Float, {REAL(atan(a))}, WIDE_GRADIENT(angle_gradient(binary("atan2", a, 1), g)[0])},
+      {"tanh", 1, Float, {REAL(tanh(a))}, WIDE_GRADIENT(chain(g, 1 - y * y))},
+      {"erf",
+       1,
+       Float,
+       {REAL(erf(a))},
+       WIDE_GRADIENT(chain(g, unary("exp", -(a * a)) * (2 * std::numbers::inv_sqrtpi)))},
+      {"sigmoid", 1, Float, {REAL(1 / (1 + exp(-a)))}, WIDE_GRADIENT(chain(g, y * (1 - y)))},
+      {"softplus",
+       1,
+       Float,
+       {REAL((a > 0 ? a : 0) + log1p(exp(-fabs(a))))},
+       WIDE_GRADIENT(chain(g, unary("sigmoid", a)))},
       {"relu", 1, Number, {EITHER(a <= 0 ? 0 : a)}, GRADIENT(binary("relu_grad", g, y))},
       {"relu_grad", 2, Float, {REAL(b <= 0 ? 0 : a)}, GRADIENT(binary("relu_grad", g, b), Tensor())},
       {"add", 2, Any, {EITHER(a + b)}, GRADIENT(g, g), drop_neutral<0, true>},
       {"subtract", 2, Number, {EITHER(a - b)}, GRADIENT(g, -g), drop_neutral<0, false>},
-      {"multiply", 2, Any, {EITHER(a * b)}, GRADIENT(g * b, g * a), drop_neutral<1, true>},
-      {"divide", 2, Float, {REAL(a / b)}, GRADIENT(g / b, -(g * y / b)), drop_neutral<1, false>},
+      {"multiply", 2, Any, {EITHER(a * b)}, WIDE_GRADIENT(chain(g, b), chain(g, a)), drop_neutral<1, true>},
+      {"divide",
+       2,
+       Float,
+       {REAL(a / b)},
+       WIDE_GRADIENT(chain_over(g, b), -chain_over(chain(g, y), b)),
+       drop_neutral<1, false>},
+      // Where a is zero, b has no say in either, so it gets 0 whatever g is.
+      {"chain",
+       2,
+       Float,
+       {REAL(a == 0 || (b == 0 && a == a) ? 0 : a * b)},
+       WIDE_GRADIENT(chain(g, b), chain(a, g)),
+       simplify_chain},
+      {"chain_over",
+       2,
+       Float,
+       {REAL(a == 0 || (1 / b == 0 && a == a) ? 0 : a / b)},
+       WIDE_GRADIENT(chain_over(g, b), -chain_over(chain(y, g), b)),
+       drop_neutral<1, false>},
       {"floor_divide",
        2,
        Number,
@@ -156,9 +224,9 @@ const std::vector<Entry>& table() {
        2,
        Number,
        {REAL(floored_remainder(a, b)), INTEGER(b == 0 ? 0 : a - int_floor_divide(a, b) * b)},
-       GRADIENT(g, -(g * binary("floor_divide", a, b)))},
-      {"pow", 2, Number, {REAL(pow(a, b)), INTEGER(int_power(a, b))}, power_gradient, simplify_power},
-      {"atan2", 2, Float, {REAL(atan2(a, b))}, GRADIENT(g * b / (a * a + b * b), -(g * a) / (a * a + b * b))},
+       WIDE_GRADIENT(g, -chain(g, binary("floor_divide", a, b)))},
+      {"pow", 2, Number, {REAL(pow(a, b)), INTEGER(int_power(a, b))}, widening<power_gradient>, simplify_power},
+      {"atan2", 2, Float, {REAL(atan2(a, b))}, widening<angle_gradient>},
       {"maximum",
        2,
        Any,

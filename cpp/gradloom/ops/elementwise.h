@@ -41,6 +41,13 @@ inline Tensor operator+(const TensorOrNumber& a, const TensorOrNumber& b) { retu
 inline Tensor operator-(const TensorOrNumber& a, const TensorOrNumber& b) { return binary("subtract", a, b); }
 inline Tensor operator*(const TensorOrNumber& a, const TensorOrNumber& b) { return binary("multiply", a, b); }
 inline Tensor operator/(const TensorOrNumber& a, const TensorOrNumber& b) { return binary("divide", a, b); }
+// A step of the chain rule: `gradient * slope`, but a zero gradient stays zero even where the slope is infinite or NaN,
+// and a zero slope stops an infinite gradient. Gradient rules use these two, so that an unused branch gets 0.
+inline Tensor chain(const Tensor& gradient, const Tensor& slope) { return binary("chain", gradient, slope); }
+// The same for a slope of 1 / divisor.
+inline Tensor chain_over(const Tensor& gradient, const Tensor& divisor) {
+  return binary("chain_over", gradient, divisor);
+}
 inline Tensor less(const TensorOrNumber& a, const TensorOrNumber& b) { return binary("less", a, b); }
 inline Tensor both(const Tensor& a, const Tensor& b) { return binary("logical_and", a, b); }
 

@@ -37,7 +37,7 @@ Tensors label_loss_gradient(const Tensor& y, const Tensor& g) {
   // Floats compare faster, and they hold every class index up to 2^24.
   const DType index_type = logits.size(1) <= 1 << 24 ? DType::Float32 : DType::Int64;
   const Tensor chosen = equal(astype(iota(y.context(), logits.size(1)), index_type), astype(labels, index_type));
-  return {where(ignored, 0, (softmax(logits) - as_float32(chosen)) * expand_dims(g, {1})), {}};
+  return {where(ignored, 0, chain(expand_dims(g, {1}), softmax(logits) - as_float32(chosen))), {}};
 }
 
 Tensor losses_from_probabilities(const Tensor& rows, const Tensor& given, const Tensor& class_weight,
@@ -104,8 +104,9 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   }
   // Two softplus terms: deriving one from the other would cancel for confident, right predictions.
   const Tensor x = as_float32(logits), positive = as_float32(target);
-  const Tensor losses = (positive_weight ? positive * positive_weight : positive) * unary("softplus", -x) +
-                        (1 - positive) * unary("softplus", x);
+  // A term with a weight of zero is zero, even at an infinite logit.
+  const Tensor losses = chain(positive_weight ? positive * positive_weight : positive, unary("softplus", -x)) +
+                        chain(1 - positive, unary("softplus", x));
   return reduced(op, weight ? losses * weight : losses, reduction, logits.dtype());
 }
 

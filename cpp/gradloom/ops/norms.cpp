@@ -40,13 +40,24 @@ int64_t check_trailing(std::string_view op, const Tensor& x, const Shape& traili
   return x.rank() - std::ssize(trailing);
 }
 
+// 1 / sqrt(mean(x * x) + epsilon). Rows whose squares leave float32's range are summed again, scaled into it.
+Tensor inverse_rms(const Tensor& x, const Ints& axes, double epsilon) {
+  const auto count = static_cast<double>(element_count(permuted(x.shape(), axes)));
+  const Tensor plain = sum(x * x, axes, true) / count + epsilon;
+  const Tensor fits = both(less(0x1p-100, plain), less(plain, INFINITY)),
+               factor = where(less(plain, 1), 0x1p90, 0x1p-90);
+  const Tensor scaled = x * factor;
+  const Tensor again = sum_if(where(fits, 0, 1), scaled * scaled, axes) / count + factor * epsilon * factor;
+  return where(fits, unary("rsqrt", plain), unary("rsqrt", again) * factor);
+}
+
 struct BatchStatistics {
   BatchStatistics(const Tensor& x, double epsilon) : axes(first_axes(x.rank())) {
     axes.erase(axes.begin() + 1);
     count = static_cast<double>(element_count(permuted(x.shape(), axes)));
-    average = mean(x, axes, true);
+    average = sum(x, axes, true) / count;
     const Tensor centered = x - average;
-    variance = mean(centered * centered, axes, true);
+    variance = sum(centered * centered, axes, true) / count;
     scale = unary("rsqrt", variance + epsilon);
   }
 
@@ -109,9 +120,12 @@ Tensor rms_norm(const Tensor& input, const Shape& normalized_shape, const Tensor
                 std::optional<double> epsilon) {
   Ints axes = first_axes(input.rank());
   axes.erase(axes.begin(), axes.begin() + check_trailing("rms_norm", input, normalized_shape, weight, {}));
-  const Tensor x = as_float32(input);
-  const Tensor y =
-      x * unary("rsqrt", mean(x * x, axes, true) + epsilon.value_or(std::numeric_limits<float>::epsilon()));
+  const double offset = epsilon.value_or(std::numeric_limits<float>::epsilon());
+  const auto rule = [=](const Tensor& g, const Tensor& y, const Tensors& arguments) {
+    const Tensor along_y = sum(chain(g, y), axes, true) / static_cast<double>(element_count(normalized_shape));
+    return Tensors{chain(g - chain(along_y, y), inverse_rms(arguments[0], axes, offset))};
+  };
+  const Tensor x = as_float32(input), y = custom_gradient("rms_norm", x * inverse_rms(x, axes, offset), {x}, rule);
   return astype(weight ? y * weight : y, input.dtype());
 }
 

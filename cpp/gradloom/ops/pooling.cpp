@@ -82,8 +82,8 @@ Tensor adaptive_mean(const Tensor& x, int64_t axis, int64_t count) {
   const Tensor picked = take(x, binary("minimum", position, end - 1), axis);
   Shape spread{longest, count};
   spread.resize(picked.rank() - axis, 1);
-  return sum(where(reshape(less(position, end), spread), picked, 0), Ints{axis}) /
-         along_axis(end - start, axis, x.rank());
+  return sum(where(reshape(less(position, end), spread), picked, 0) * headroom(longest), Ints{axis}) /
+         along_axis((end - start) * headroom(longest), axis, x.rank());
 }
 
 }  // namespace
@@ -134,8 +134,9 @@ Tensor avg_pool(int64_t dims, const Tensor& x, const Ints& kernel, const WindowO
     return from_images(sum_pool(images, window, 1.0 / static_cast<double>(window.kernel[0] * window.kernel[1])), x,
                        dims, x.dtype());
   }
-  const Tensor counts = sum_pool(full(x.context(), region, Scalar::of_integer(1), DType::Float32), counting, 1);
-  return from_images(sum_pool(images, window, 1) / counts, x, dims, x.dtype());
+  const double shrink = headroom(window.kernel[0] * window.kernel[1]);
+  const Tensor counts = sum_pool(full(x.context(), region, Scalar::of_integer(1), DType::Float32), counting, shrink);
+  return from_images(sum_pool(images, window, shrink) / counts, x, dims, x.dtype());
 }
 
 Tensor adaptive_avg_pool(int64_t dims, const Tensor& x, const Ints& output_size) {

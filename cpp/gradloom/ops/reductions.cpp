@@ -1,10 +1,15 @@
 #include "gradloom/ops/reductions.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numbers>
 
+#include "gradloom/ops/assembly.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
+#include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
 
 namespace gradloom {
@@ -18,18 +23,25 @@ TensorType infer_reduction(const OpDef&, const Tensors& inputs, const Attrs& att
 
 Tensors extreme_gradient(const Tensor& y, const Tensor& g) {
   const Tensor winners = as_float32(equal(y.input(0), y));
-  return {winners * (g / sum(winners, y.attrs().list("axes"), true))};
+  return {chain(g, winners * (1 / sum(winners, y.attrs().list("axes"), true)))};
 }
 
-// Each element's gradient is the product of the others, so a zero cannot be divided out.
+// `g` times the product of all other elements, by multiplying halves together. Nothing is divided out, so zeros,
+// infinities and a total that underflows do no harm.
+Tensor times_others(const Tensor& g, const Tensor& x, const Ints& axes) {
+  const auto axis = std::ranges::find_if(axes, [&](int64_t candidate) { return x.size(candidate) > 1; });
+  if (axis == axes.end()) return g;
+  const int64_t half = x.size(*axis) / 2;
+  const Tensor left = slice(x, *axis, 0, half), right = slice(x, *axis, half, half);
+  const int64_t odd = x.size(*axis) % 2;
+  const Tensor others = times_others(g, concat({left * right, slice(x, *axis, 2 * half, odd)}, *axis), axes);
+  const Tensor paired = slice(others, *axis, 0, half);
+  return concat({chain(paired, right), chain(paired, left), slice(others, *axis, half, odd)}, *axis);
+}
+
 Tensors product_gradient(const Tensor& y, const Tensor& g) {
-  const Ints& axes = y.attrs().list("axes");
-  const Tensor &x = y.input(0), zero = equal(x, 0), nonzero = where(zero, 1, x);
-  const Tensor other_zeros = sum(as_float32(zero), axes, true) - as_float32(zero);
-  // A lone other zero stays in as a factor, which keeps the second derivative right.
-  const Tensor lone = sum(where(zero, x, 0), axes, true) - where(zero, x, 0);
-  const Tensor factor = where(equal(other_zeros, 0), 1, where(equal(other_zeros, 1), lone, 0));
-  return {g * prod(nonzero, axes, true) / nonzero * factor};
+  const Tensor& x = y.input(0);
+  return {x.count() == 0 ? full_like(x, 0) : times_others(g, x, y.attrs().list("axes"))};
 }
 
 int64_t reduced_count(const Tensor& x, const Ints& axes) { return element_count(permuted(x.shape(), axes)); }
@@ -45,6 +57,47 @@ Tensor reduce(const OpDef& op, const Tensor& x, const Axes& chosen, bool keepdim
 
 DType total_dtype(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DType::Int64; }
 DType average_dtype(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DType::Float32; }
+
+Tensor as_average(const Tensor& result, const Tensor& x, const Ints& axes, bool keepdims) {
+  return astype(keepdims ? result : squeeze(result, axes), average_dtype(x));
+}
+
+// A power of two near the largest magnitude. Dividing by it is exact, and leaves values whose squares float32 holds.
+Tensor unit_of(const Tensor& x, const Ints& axes) {
+  const Tensor magnitudes = unary("abs", stop_gradient(x));
+  const Tensor peak = reduced_count(x, axes) > 0 ? max(magnitudes, axes, true) : sum(magnitudes, axes, true);
+  const Tensor bounded = clip(peak, real_like(x, 0x1p-125), real_like(x, 0x1p125));
+  return binary("pow", 2, unary("round", unary("log", bounded) * std::numbers::log2e));
+}
+
+// The deviations from the mean and their variance, in multiples of `unit`.
+struct Spread {
+  Spread(const Tensor& x, const Ints& axes, double correction) : unit(unit_of(x, axes)) {
+    const auto count = static_cast<double>(reduced_count(x, axes));
+    // Measured from the first element, equal values have no spread at all, however their mean rounds.
+    Tensor first = stop_gradient(x);
+    for (int64_t axis : axes) first = slice(first, axis, 0, std::min<int64_t>(x.size(axis), 1));
+    const Tensor shifted = x * (1 / unit) - first / unit;
+    deviations = shifted - sum(shifted, axes, true) / count;
+    freedom = std::max(count - correction, 0.0);
+    variance = sum(deviations * deviations, axes, true) / freedom;
+  }
+
+  Tensor unit, deviations, variance;
+  double freedom;
+};
+
+// `value` and `slope` take a Spread. Gradients go by the slope, since the way back through the unit could overflow.
+template <class Value, class Slope>
+Tensor from_spread(const std::string& op, const Tensor& x, const Axes& chosen, bool keepdims, double correction,
+                   Value value, Slope slope) {
+  const Ints axes = checked_axes(op, x, chosen);
+  const Tensor wide = as_float32(x);
+  const auto rule = [=](const Tensor& g, const Tensor&, const Tensors& arguments) {
+    return Tensors{chain(g, slope(Spread(arguments[0], axes, correction)))};
+  };
+  return as_average(custom_gradient(op, value(Spread(wide, axes, correction)), {wide}, rule), x, axes, keepdims);
+}
 
 }  // namespace
 
@@ -90,24 +143,46 @@ Tensor all(const Tensor& x, const Axes& axes, bool keepdims) {
 
 Tensor mean(const Tensor& x, const Axes& chosen, bool keepdims) {
   const Ints axes = checked_axes("mean", x, chosen);
-  return astype(sum(as_float32(x), axes, keepdims) / static_cast<double>(reduced_count(x, axes)), average_dtype(x));
+  const int64_t count = reduced_count(x, axes);
+  const auto divisor = static_cast<double>(count);
+  const Tensor wide = as_float32(x), plain = sum(wide, axes, true) / divisor;
+  if (x.dtype() < DType::BFloat16 || count < 2) return as_average(plain, x, axes, keepdims);
+  // Scaling first would lose tiny values, so it is kept for sums that overflow.
+  const Tensor fits = less(unary("abs", plain), INFINITY);
+  const Tensor scaled = sum_if(where(fits, 0, headroom(count)), wide, axes) / (divisor * headroom(count));
+  const auto rule = [=](const Tensor& g, const Tensor&, const Tensors& arguments) {
+    return Tensors{broadcast_to(g / divisor, arguments[0].shape())};
+  };
+  return as_average(custom_gradient("mean", where(fits, plain, scaled), {wide}, rule), x, axes, keepdims);
 }
 
-Tensor var(const Tensor& x, const Axes& chosen, bool keepdims, double correction) {
-  const Ints axes = checked_axes("var", x, chosen);
-  const Tensor wide = as_float32(x), centered = wide - mean(wide, axes, true);
-  const double freedom = std::max(static_cast<double>(reduced_count(x, axes)) - correction, 0.0);
-  return astype(sum(centered * centered, axes, keepdims) / freedom, average_dtype(x));
+Tensor var(const Tensor& x, const Axes& axes, bool keepdims, double correction) {
+  return from_spread(
+      "var", x, axes, keepdims, correction, [](const Spread& s) { return s.variance * s.unit * s.unit; },
+      [](const Spread& s) { return s.deviations * (2 / s.freedom) * s.unit; });
+}
+
+Tensor standard_deviation(const Tensor& x, const Axes& axes, bool keepdims, double correction) {
+  return from_spread(
+      "std", x, axes, keepdims, correction, [](const Spread& s) { return unary("sqrt", s.variance) * s.unit; },
+      [](const Spread& s) {
+        return s.deviations * where(equal(s.variance, 0), 0, unary("rsqrt", s.variance) / s.freedom);
+      });
 }
 
 Tensor logsumexp(const Tensor& x, const Axes& chosen, bool keepdims) {
   const Ints axes = checked_axes("logsumexp", x, chosen);
   const Tensor wide = as_float32(x);
-  const Tensor peak = stop_gradient(reduced_count(x, axes) > 0 ? max(wide, axes, true) : sum(wide, axes, true));
-  const Tensor shift = where(less(unary("abs", peak), INFINITY), peak, 0);
+  const Tensor peak = reduced_count(x, axes) > 0 ? max(wide, axes, true) : sum(wide, axes, true);
+  const Tensor shift = where(less(unary("abs", peak), INFINITY), stop_gradient(peak), 0);
   const Tensor result = unary("log", sum(unary("exp", wide - shift), axes, true)) + shift;
-  return astype(keepdims ? result : squeeze(result, axes), average_dtype(x));
+  // Infinite elements share the gradient, as the largest do in the limit.
+  return as_average(where(equal(peak, INFINITY), peak, result), x, axes, keepdims);
 }
+
+double headroom(int64_t count) { return 0.5 / static_cast<double>(std::bit_ceil(static_cast<uint64_t>(count))); }
+
+Tensor sum_if(const Tensor& factor, const Tensor& x, const Ints& axes) { return sum(chain(factor, x), axes, true); }
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {
   if (x.shape() == shape) return x;

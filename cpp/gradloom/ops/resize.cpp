@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
@@ -12,19 +13,44 @@
 namespace gradloom {
 namespace {
 
+// Positions are fractions of integers. In floats, one that lies on the border of two pixels may fall to the wrong side.
+struct Fraction {
+  int64_t numerator, denominator;
+};
+
+constexpr double kLargestProduct = 0x1p61;
+
+// 1 / factor, taking the factor as the simple fraction that rounds to it: 1.1 is 11 / 10.
+Fraction step_for(double factor, int64_t count) {
+  Fraction earlier{1, 0}, step{0, 1};
+  for (long double rest = factor;; rest = 1 / (rest - std::floor(rest))) {  // A continued fraction.
+    const long double term = std::floor(rest);
+    const long double numerator = term * step.numerator + earlier.numerator;
+    const long double denominator = term * step.denominator + earlier.denominator;
+    if (!(numerator * count < kLargestProduct && denominator < kLargestProduct)) return step;
+    earlier = std::exchange(step, {static_cast<int64_t>(numerator), static_cast<int64_t>(denominator)});
+    if (static_cast<double>(denominator) / static_cast<double>(numerator) == factor) return step;
+  }
+}
+
 // `step` is how far apart two output positions are in the input.
-Tensor resize_axis(const Tensor& x, int64_t axis, int64_t count, double step, const std::string& mode,
+Tensor resize_axis(const Tensor& x, int64_t axis, int64_t count, Fraction step, const std::string& mode,
                    bool align_corners) {
-  const auto last = static_cast<double>(x.size(axis) - 1);
-  const Tensor index = as_float32(iota(x.context(), count));
-  const auto pick = [&](const Tensor& position) {
-    return take(x, binary("minimum", astype(position, DType::Int64), last), axis);
-  };
-  if (mode == "nearest") return pick(index * step);
-  if (mode == "nearest-exact") return pick((index + 0.5) * step);
-  const Tensor position = align_corners ? index * (count > 1 ? last / static_cast<double>(count - 1) : 0)
-                                        : relu((index + 0.5) * step - 0.5);
-  const Tensor below = unary("floor", position), weight = along_axis(position - below, axis, x.rank());
+  const int64_t last = x.size(axis) - 1;
+  if (align_corners) step = {last, std::max<int64_t>(count - 1, 1)};
+  if (static_cast<double>(step.numerator) * static_cast<double>(count) > kLargestProduct)
+    fail("interpolate: axis ", axis, " of ", x, " is too long to resize to ", count);
+  const Tensor index = iota(x.context(), count);
+  const auto whole = [&](int64_t value) { return integer_like(index, value); };
+  const auto pick = [&](const Tensor& position) { return take(x, binary("minimum", position, whole(last)), axis); };
+  // Output i starts at i * step and has its centre half a step later. Blends count from the first pixel's centre.
+  const int64_t offset = mode == "nearest" || align_corners ? 0
+                         : mode == "nearest-exact"          ? step.numerator
+                                                            : step.numerator - step.denominator;
+  const Tensor position = relu(index * whole(2 * step.numerator) + whole(offset)), pixel = whole(2 * step.denominator);
+  const Tensor below = binary("floor_divide", position, pixel);
+  if (mode.starts_with("nearest")) return pick(below);
+  const Tensor weight = along_axis((position - below * pixel) / pixel, axis, x.rank());
   return pick(below) * (1 - weight) + pick(below + 1) * weight;
 }
 
@@ -51,8 +77,8 @@ Tensor interpolate(const Tensor& x, const Ints& size, const std::vector<double>&
     if (count < 1 || count > kMaxElements || extent == 0)
       fail("interpolate: cannot resize axis ", axis, " of ", x, " to ", count);
     if (count == x.size(axis)) continue;
-    result = resize_axis(result, axis, count, size.empty() ? 1 / scale_factor[i] : extent / static_cast<double>(count),
-                         mode, align_corners);
+    const Fraction step = size.empty() ? step_for(scale_factor[i], count) : Fraction{x.size(axis), count};
+    result = resize_axis(result, axis, count, step, mode, align_corners);
   }
   return astype(result, x.dtype());
 }

@@ -1,9 +1,11 @@
 #include "gradloom/ops/rows.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/markers.h"
 #include "gradloom/ops/reductions.h"
 #include "gradloom/ops/views.h"
 
@@ -30,10 +32,23 @@ TensorType infer_indices(const OpDef&, const Tensors& inputs, const Attrs& attrs
   return {DType::Int64, shape};
 }
 
+// 1 / sqrt(variance + epsilon), with no squares of x, which could overflow. The mean of x * y is variance * scale, so
+// the scale solves epsilon * scale^2 + mean(x * y) * scale = 1.
+Tensor standardizing_scale(const Tensor& y) {
+  const Tensor& x = y.input(0);
+  const double epsilon = y.attrs().scalar.real, shrink = headroom(x.size(-1));
+  // Any shift will do, as y sums to zero. This one keeps the terms small.
+  const Tensor shift = stop_gradient(slice(x, x.rank() - 1, 0, 1)) * -shrink;
+  const Tensor moment = sum((x * shrink + shift) * y, kLastAxis, true) / (static_cast<double>(x.size(-1)) * shrink);
+  const Tensor unit = stop_gradient(binary("maximum", moment, std::sqrt(std::abs(epsilon)))), ratio = moment / unit;
+  return 2 / unit / (ratio + unary("sqrt", ratio * ratio + 4 * epsilon / unit / unit));
+}
+
 Tensors standardize_gradient(const Tensor& y, const Tensor& g) {
-  const Tensor scale = unary("rsqrt", var(y.input(0), kLastAxis, true) + y.attrs().scalar.real);
-  const Tensor g_mean = mean(g, kLastAxis, true), along_y = mean(g * y, kLastAxis, true);
-  return {(g - g_mean - y * along_y) * scale};
+  if (y.count() == 0) return {g};
+  const auto count = static_cast<double>(y.size(-1));
+  const Tensor g_mean = sum(g, kLastAxis, true) / count, along_y = sum(chain(g, y), kLastAxis, true) / count;
+  return {chain(g - g_mean - chain(along_y, y), standardizing_scale(y))};
 }
 
 Tensor arg_extreme(std::string_view name, const Tensor& x, const std::optional<Ints>& chosen, bool keepdims,
@@ -58,12 +73,14 @@ Tensor arg_extreme(std::string_view name, const Tensor& x, const std::optional<I
 const OpDef kSoftmax{
     .name = "softmax",
     .infer = same_type,
-    .gradient = [](const Tensor& y, const Tensor& g) { return Tensors{y * (g - sum(g * y, kLastAxis, true))}; },
+    .gradient = [](const Tensor& y,
+                   const Tensor& g) { return Tensors{chain(g - sum(chain(g, y), kLastAxis, true), y)}; },
     .batching = Batching::Rows};
 const OpDef kLogSoftmax{
     .name = "log_softmax",
     .infer = same_type,
-    .gradient = [](const Tensor& y, const Tensor& g) { return Tensors{g - sum(g, kLastAxis, true) * unary("exp", y)}; },
+    .gradient = [](const Tensor& y,
+                   const Tensor& g) { return Tensors{g - chain(sum(g, kLastAxis, true), unary("exp", y))}; },
     .batching = Batching::Rows};
 const OpDef kStandardize{
     .name = "standardize", .infer = same_type, .gradient = standardize_gradient, .batching = Batching::Rows};

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "gradloom/core/host_buffer.h"
+#include "gradloom/core/leaves.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/views.h"
 
@@ -40,15 +42,22 @@ Tensor full_like(const Tensor& like, double value) {
 Tensor iota(const ContextPtr& context, int64_t count) { return source_op(context, kIota, {DType::Int64, {count}}); }
 
 Tensor arange(const ContextPtr& context, Scalar start, Scalar stop, Scalar step, bool integral, DType dtype) {
-  int64_t distance = 0;
-  const bool is_exact = integral && !__builtin_sub_overflow(stop.integer, start.integer, &distance);
-  const double steps = std::ceil((is_exact ? static_cast<double>(distance) : stop.real - start.real) / step.real);
+  const __int128_t distance = __int128_t{stop.integer} - start.integer;
+  const double steps = integral && step.integer != 0
+                           ? static_cast<double>((distance + step.integer + (step.integer > 0 ? -1 : 1)) / step.integer)
+                           : std::ceil((stop.real - start.real) / step.real);
   if (!(steps <= kMaxElements) || step.real == 0) {
     fail("arange: cannot count from ", start.real, " to ", stop.real, " in steps of ", step.real);
   }
-  const DType carrier = integral ? DType::Int64 : DType::Float32;
-  const Tensor index = iota(context, std::max<int64_t>(to_integer(steps), 0));
-  return astype(index * literal(context, step, carrier) + literal(context, start, carrier), dtype);
+  const int64_t count = std::max<int64_t>(to_integer(steps), 0);
+  if (integral)
+    return astype(iota(context, count) * literal(context, step, DType::Int64) + literal(context, start, DType::Int64),
+                  dtype);
+  // Graphs have no doubles, and float32 would round the index, the step and their product.
+  HostBuffer values(byte_size(dtype, count));
+  for (int64_t i = 0; i < count; ++i)
+    store_scalar(values.data(), i, dtype, Scalar::of_real(start.real + static_cast<double>(i) * step.real).as(dtype));
+  return make_constant(context, {count}, dtype, values.data());
 }
 
 Tensor random_uniform(const ContextPtr& context, const Shape& shape) {

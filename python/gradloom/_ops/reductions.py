@@ -7,7 +7,7 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from .. import _core
-from .._frontend import Axes, Tensor, axes_list, blames_arguments, call, elementwise, handle_of
+from .._frontend import Axes, Tensor, axes_list, blames_arguments, call, handle_of
 
 
 def _in_dtype(dtype: DTypeLike | None, function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -> Tensor:
@@ -72,7 +72,7 @@ def var(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float 
 
 @blames_arguments
 def std(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
-    return elementwise("sqrt", var(x, axis, keepdims, correction))
+    return call(_core.standard_deviation, x, axes_list(axis), keepdims, correction)
 
 
 @blames_arguments

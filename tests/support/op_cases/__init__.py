@@ -6,12 +6,14 @@
 
 import gradloom as gl
 
-from . import elementwise, neural, reductions, shapes, special_values, windows
+from . import elementwise, limits, neural, reductions, shapes, special_values, windows
 from .case import Case
 from .harness import HALF_DTYPES, LAYOUTS, assert_close, assert_same, run_case, run_torch
 
 CASES: list[Case] = [
-    case for family in (elementwise, special_values, reductions, shapes, neural, windows) for case in family.cases()
+    case
+    for family in (elementwise, special_values, limits, reductions, shapes, neural, windows)
+    for case in family.cases()
 ]
 # The names of the ops that gradloom exports.
 OPS = [name for name in gl.__all__ if getattr(vars(gl).get(name), "__module__", "").startswith("gradloom._ops")]

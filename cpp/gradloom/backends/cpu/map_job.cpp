@@ -1,5 +1,7 @@
 // Runs a map tile by tile, and folds its reductions.
+#include <algorithm>
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #include "gradloom/backends/cpu/map_program.h"
@@ -66,6 +68,25 @@ Tiling tiling_of(Step map) {
   return {std::move(map), std::min(height, kTileElements / columns), columns};
 }
 
+Layout without_repeats(Layout layout) {
+  for (int64_t axis = 0; axis < layout.rank(); ++axis) {
+    if (layout.strides[axis] == 0) layout.shape[axis] = 1;
+  }
+  return layout;
+}
+
+// The input that holds the factors of a `sum_if`, if the map is one and they lie densely like its results; or -1.
+int factors_of_sum(const Step& map) {
+  if (map.outputs.size() != 1 || !map.reduces() || map.sums_over_batch) return -1;
+  const Instruction& term = map.code[map.results[0].value];
+  if (map.results[0].combine->name != "add" || !term.op || term.op->name != "chain") return -1;
+  const Instruction& factor = map.code[term.args[0]];
+  if (factor.kind != Instruction::Kind::Load || factor.dtype != DType::Float32) return -1;
+  const Layout results = without_repeats(map.outputs[0].layout);
+  const bool is_alike = map.inputs[factor.args[0]].layout.strides == results.strides;
+  return is_alike && results.is_dense_in(results.order()) ? factor.args[0] : -1;
+}
+
 class MapJob final : public Job {
  public:
   MapJob(const Tiling& tiling, const Setting& setting)
@@ -73,7 +94,9 @@ class MapJob final : public Job {
         tile_rows_(tiling.rows),
         tile_columns_(tiling.columns),
         input_count_(tiling.map.inputs.size()),
-        sums_over_batch_(tiling.map.sums_over_batch) {
+        sums_over_batch_(tiling.map.sums_over_batch),
+        factors_(factors_of_sum(tiling.map)),
+        result_count_(without_repeats(tiling.map.outputs[0].layout).count()) {
     const Step& map = tiling.map;
     const int64_t rank = std::ssize(map.shape());
     height_ = map.shape()[rank - 2];
@@ -107,6 +130,11 @@ class MapJob final : public Job {
   }
 
   void run(const Frame& frame) const override {
+    if (factors_ >= 0 &&
+        std::all_of(frame.operand(factors_), frame.operand(factors_) + result_count_, std::logical_not())) {
+      std::fill_n(frame.operand(input_count_), result_count_, 0.0f);
+      return;
+    }
     frame.for_each_range(units_ * parts_, tasks_, [&](int64_t first, int64_t end, std::byte* scratch) {
       run_parts(frame, first, end, scratch);
     });
@@ -316,6 +344,8 @@ class MapJob final : public Job {
   int64_t tile_rows_, tile_columns_, height_, length_;
   size_t input_count_, row_loop_ = 0, column_loop_ = 0;
   bool sums_over_batch_;
+  int factors_;
+  int64_t result_count_;
   std::vector<Loop> loops_;
   std::vector<size_t> streams_;  // The operands to prefetch.
   std::vector<Reduction> reductions_;

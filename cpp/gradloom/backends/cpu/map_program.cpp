@@ -13,6 +13,10 @@ bool is_named(const Instruction& instruction, std::string_view name) {
   return instruction.op && instruction.op->name == name;
 }
 
+bool multiplies(const Instruction& instruction) {
+  return is_named(instruction, "multiply") || is_named(instruction, "chain");
+}
+
 // Marks the float32 products whose only use is one sum or difference, which then becomes a multiply-add.
 std::vector<bool> absorbed_products(const Step& map) {
   Indices uses(map.code.size());
@@ -25,12 +29,10 @@ std::vector<bool> absorbed_products(const Step& map) {
   for (const Instruction& instruction : map.code) {
     if (instruction.dtype != DType::Float32 || !(is_named(instruction, "add") || is_named(instruction, "subtract")))
       continue;
-    const auto is_free_product = [&](int arg) { return uses[arg] == 1 && is_named(map.code[arg], "multiply"); };
+    const auto is_free_product = [&](int arg) { return uses[arg] == 1 && multiplies(map.code[arg]); };
     // Of two products neither is taken: a * b - c * d would then not cancel where the two are equal.
     const int left = instruction.args[0], right = instruction.args[1];
-    if (is_named(instruction, "subtract") && is_named(map.code[left], "multiply") &&
-        is_named(map.code[right], "multiply"))
-      continue;
+    if (is_named(instruction, "subtract") && multiplies(map.code[left]) && multiplies(map.code[right])) continue;
     if (is_free_product(left))
       is_absorbed[left] = true;
     else if (is_free_product(right))
@@ -40,7 +42,7 @@ std::vector<bool> absorbed_products(const Step& map) {
 }
 
 bool is_cheap(std::string_view name) {
-  constexpr std::string_view kCheap[] = {"add",       "subtract", "multiply", "relu",
+  constexpr std::string_view kCheap[] = {"add",       "subtract", "multiply", "chain", "relu",
                                          "relu_grad", "negative", "where",    "cast"};
   return std::ranges::count(kCheap, name) > 0;
 }
@@ -137,7 +139,8 @@ int MapProgram::compile(const Step& map, int index, const Indices& values, const
       continue;
     }
     const Indices& factors = map.code[instruction.args[i]].args;
-    const char* form = name == "add" ? "a * b + c" : i == 0 ? "a * b - c" : "c - a * b";
+    const std::string product(map.code[instruction.args[i]].op->name);
+    const std::string form = name == "add" ? product + " + c" : i == 0 ? product + " - c" : "c - " + product;
     return add_call(find_named(kernels_.float_maps, form), dtype,
                     {values[factors[0]], values[factors[1]], values[instruction.args[1 - i]]});
   }

@@ -99,19 +99,20 @@ DEVICE void max_pool_grad(const J& job, typename J::Index block) {
 }
 
 template <class J>
-DEVICE void store_scaled(float* destination, Pack<float, J::width> total) {
-#pragma unroll
-  for (int i = 0; i < J::width; ++i) total.at[i] *= J::scalar();
-  store_pack(destination, total);
-}
-
-template <class J>
 DEVICE void sum_pool(const J& job, typename J::Index block) {
   const auto pooled = Pixel<J>::template of<J::out_h, J::out_w>(block);
   if (pooled.image >= J::images) return;
   Pack<float, J::width> total = {};
   for_each_tap(pooled, [&](auto offset) { add_to(total, load_pack<J::width>(job.in0 + offset)); });
-  store_scaled<J>(job.out0 + pooled.in_pooled(), total);
+#pragma unroll
+  for (int i = 0; i < J::width; ++i) {
+    total.at[i] *= J::scalar();
+    if (fabs(total.at[i]) < infinity()) continue;
+    // The sum may have overflowed where the average does not.
+    total.at[i] = 0;
+    for_each_tap(pooled, [&](auto offset) { total.at[i] += job.in0[offset + i] * J::scalar(); });
+  }
+  store_pack(job.out0 + pooled.in_pooled(), total);
 }
 
 template <class J>
@@ -120,5 +121,7 @@ DEVICE void sum_pool_grad(const J& job, typename J::Index block) {
   if (pixel.image >= J::images) return;
   Pack<float, J::width> total = {};
   for_each_window(pixel, [&](const Pixel<J>& at) { add_to(total, load_pack<J::width>(job.in0 + at.in_pooled())); });
-  store_scaled<J>(job.out0 + pixel.in_images(), total);
+#pragma unroll
+  for (int i = 0; i < J::width; ++i) total.at[i] *= J::scalar();
+  store_pack(job.out0 + pixel.in_images(), total);
 }

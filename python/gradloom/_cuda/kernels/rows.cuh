@@ -72,12 +72,20 @@ DEVICE void label_loss(const J& job, typename J::Index block) {
 template <class J>
 DEVICE void standardize(const J& job, typename J::Index block) {
   const Row<J> row(block);
-  // The second pass recovers what rounding took from a mean that is large beside the spread.
-  const float rough = row.sum([&](auto at) { return job.in0[at]; }) / J::columns;
-  const float rest = row.sum([&](auto at) { return job.in0[at] - rough; }) / J::columns;
-  const auto centred = [&](auto at) { return job.in0[at] - rough - rest; };
+  // Values are scaled by a power of two, which is exact, so that their squares stay in range.
+  float peak = fmax(sqrt(fabs(J::scalar())), 0x1p-125f);
+  row.each([&](auto at) { peak = fmax(peak, fabs(job.in0[at])); });
+  peak = fold_threads<J::row_threads>(peak, [](float a, float b) { return fmax(a, b); });
+  const float shrink = 1 / __uint_as_float(__float_as_uint(peak < 0x1p125f ? peak : 0x1p125f) & 0x7f800000u);
+  // The second sum recovers what rounding took from a mean that is large beside the spread.
+  const float rough = row.sum([&](auto at) { return job.in0[at] * shrink; }) / J::columns;
+  const float rest = row.sum([&](auto at) { return job.in0[at] * shrink - rough; }) / J::columns;
+  const auto centred = [&](auto at) { return job.in0[at] * shrink - rough - rest; };
   const float variance = row.sum([&](auto at) { return centred(at) * centred(at); }) / J::columns;
-  const float scale = 1 / sqrt(variance + J::scalar());
+  // A positive epsilon must not underflow, or a row of equal values would give NaN.
+  const float epsilon =
+      J::scalar() > 0 ? fmax(shrink * J::scalar() * shrink, 0x1p-125f) : shrink * J::scalar() * shrink;
+  const float scale = 1 / sqrt(variance + epsilon);
   row.each([&](auto at) { job.out0[at] = centred(at) * scale; });
 }
 

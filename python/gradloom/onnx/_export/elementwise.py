@@ -59,6 +59,11 @@ def _whole_floor_divide(w: Writer, a: str, b: str) -> str:
     return w("Where", _is_past(w, w("Sub", a, w("Mul", whole, b)), b, 0), w("Sub", whole, 1), whole)
 
 
+def _chained(w: Writer, gradient: str, slope: str, product: str) -> str:
+    is_stopped = w("And", w("Equal", slope, 0.0), w("Equal", gradient, gradient))
+    return w("Where", w("Or", w("Equal", gradient, 0.0), is_stopped), 0.0, product)
+
+
 def _whole_division(formula: Formula) -> Formula:
     """gradloom gives 0 for a divisor of 0, where a runtime may trap."""
 
@@ -103,6 +108,8 @@ _REAL: dict[str, Formula] = {
     "rsqrt": lambda w, x: w("Reciprocal", w("Sqrt", x)),
     "relu_grad": lambda w, gradient, y: w("Where", w("LessOrEqual", y, 0.0), 0.0, gradient),
     "divide": _op("Div"),
+    "chain": lambda w, a, b: _chained(w, a, b, w("Mul", a, b)),
+    "chain_over": lambda w, a, b: _chained(w, a, w("Reciprocal", b), w("Div", a, b)),
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "atan2": _atan2,

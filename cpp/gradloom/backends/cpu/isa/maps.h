@@ -32,6 +32,13 @@ void float_map(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t c
 
 INLINE Vec truth(IntVec mask) { return from_bits(mask & bits_of(splat(1))); }
 
+// Turns `plain`, which was computed with gradient * slope, into what the op "chain" gives: `rest` where that product
+// vanishes. The two can differ only where `plain` is NaN.
+INLINE Vec chained(Vec plain, Vec gradient, Vec slope, Vec rest = Vec{}) {
+  if (__builtin_expect(!any_nan(plain), 1)) return plain;
+  return (gradient == 0) | ((slope == 0) & (gradient == gradient)) ? rest : plain;
+}
+
 #define FORMULA(...) \
   ([]([[maybe_unused]] Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] Vec c) INLINED -> Vec { return __VA_ARGS__; })
 #define FLOATS(...) float_map<FORMULA(__VA_ARGS__), false>
@@ -42,9 +49,14 @@ constexpr Named<MapFunction> kFloatMaps[] = {{"add", CHEAP(a + b)},
                                              {"subtract", CHEAP(a - b)},
                                              {"multiply", CHEAP(a * b)},
                                              {"divide", FLOATS(a / b)},
-                                             {"a * b + c", CHEAP(a * b + c)},
-                                             {"a * b - c", CHEAP(a * b - c)},
-                                             {"c - a * b", CHEAP(c - a * b)},
+                                             {"multiply + c", CHEAP(a * b + c)},
+                                             {"multiply - c", CHEAP(a * b - c)},
+                                             {"c - multiply", CHEAP(c - a * b)},
+                                             {"chain", CHEAP(chained(a * b, a, b))},
+                                             {"chain_over", FLOATS(chained(a / b, a, 1 / b))},
+                                             {"chain + c", CHEAP(chained(a * b + c, a, b, c))},
+                                             {"chain - c", CHEAP(chained(a * b - c, a, b, -c))},
+                                             {"c - chain", CHEAP(chained(c - a * b, a, b, c))},
                                              {"negative", CHEAP(-a)},
                                              {"abs", CHEAP(magnitude(a))},
                                              {"sign", CHEAP(magnitude(a) > 0 ? times_sign_of(splat(1), a) : a)},

@@ -92,7 +92,13 @@ void sum_pool(const Pooling& pooling, const float* images, float* pooled) {
   for_each_window(pooling, [=](int64_t from, int64_t to, const auto& taps, auto access) INLINED {
     Vec total{};
     for (int64_t t = 0; t < taps.count; ++t) total += access.load(images + from + taps.offsets[t]);
-    access.store(pooled + to, total * scale);
+    total *= scale;
+    if (__builtin_expect(any_nan(total * 0), 0)) {  // The sum may have overflowed where the average does not.
+      Vec shares{};
+      for (int64_t t = 0; t < taps.count; ++t) shares += access.load(images + from + taps.offsets[t]) * scale;
+      total = magnitude(total) < kInfinity ? total : shares;
+    }
+    access.store(pooled + to, total);
   });
 }
 

@@ -63,6 +63,15 @@ float label_loss(const float* row, int64_t columns, int64_t label) {
   return log_sum_of_exponentials(row, columns, peak) - (row[label] - peak);
 }
 
+void standardize_in_double(const float* in, float* out, int64_t columns, float epsilon) {
+  double mean = 0, squares = 0;
+  for (int64_t i = 0; i < columns; ++i) mean += in[i];
+  mean /= static_cast<double>(columns);
+  for (int64_t i = 0; i < columns; ++i) squares += (in[i] - mean) * (in[i] - mean);
+  const double scale = 1 / __builtin_sqrt(squares / static_cast<double>(columns) + epsilon);
+  for (int64_t i = 0; i < columns; ++i) out[i] = static_cast<float>((in[i] - mean) * scale);
+}
+
 void standardize(const float* in, float* out, int64_t rows, int64_t columns, float epsilon) {
   const auto count = static_cast<float>(columns);
   for (int64_t r = 0; r < rows; ++r, in += columns, out += columns) {
@@ -72,6 +81,11 @@ void standardize(const float* in, float* out, int64_t rows, int64_t columns, flo
       return centered * centered;
     });
     const float scale = 1 / __builtin_sqrtf(squares / count + epsilon);
+    // The squares have left float32's range, or the rounding of the mean would show beside the spread.
+    if (!(scale > 0 && scale < 1e15f && __builtin_fabsf(mean) * scale < 1e4f)) {
+      standardize_in_double(in, out, columns, epsilon);
+      continue;
+    }
     for_each_vector(
         columns, [&](int64_t i, auto access) INLINED { access.store(out + i, (access.load(in + i) - mean) * scale); });
   }

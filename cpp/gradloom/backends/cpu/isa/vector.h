@@ -132,6 +132,16 @@ INLINE bool any_lane(IntVec mask) {
 #endif
 }
 
+INLINE bool any_nan(Vec x) {
+#if defined(WITH_AVX512)
+  return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q);
+#elif GRADLOOM_VECTOR_BYTES == 16 && defined(__SSE2__)
+  return _mm_movemask_ps(_mm_cmpunord_ps(x, x));
+#else
+  return any_lane(x != x);
+#endif
+}
+
 // Bit i is set if lane i is.
 INLINE uint32_t lane_bits(IntVec mask) {
 #if defined(WITH_AVX512)
