@@ -121,10 +121,12 @@ class Model(Module):
         self, program: Program, parser: Parser, producer: str, recovery: Recovery | None, trainable: Trainable | None
     ) -> None:
         """Settles the program, and makes its constants into parameters, buffers and plain values."""
-        arrays, plain = parser.constants, program.pruned()
-        plain = without_copies(plain, parser) if producer == "pytorch" and not recovery else plain
-        weights = weight_like(plain, arrays, takes_all=producer == "gradloom")
-        named = self._as_stored = weights & set(parser.initializers)
+        arrays, initializers, plain = parser.constants, set(parser.initializers), program.pruned()
+        stored = dict(arrays) if recovery else arrays
+        plain = without_copies(plain, stored, initializers) if producer == "pytorch" else plain
+        weights = weight_like(plain, stored, takes_all=producer == "gradloom")
+        named = self._as_stored = weights & initializers
+        del stored
         program = recovery.restored(program).pruned() if recovery else plain
         # What a call may replace cannot be built into a fused layer.
         self._program = with_fused_layers(program, {k: v for k, v in arrays.items() if k not in self._listed})
@@ -142,8 +144,9 @@ class Model(Module):
         self._optional = named - trained - recovery.paths.keys() if recovery else set()
         if trainable is not None:
             trained = chosen_weights(trainable, {name: arrays[name] for name in floats}, likely & floats)
-        reads, order = self._program.reads(), dict.fromkeys([*(recovery.paths if recovery else ()), *arrays])
-        for name in [name for name in order if name in reads and name in arrays]:
+        for name in arrays.keys() - self._program.reads():
+            del arrays[name]
+        for name in dict.fromkeys(name for name in (*(recovery.paths if recovery else ()), *arrays) if name in arrays):
             array = arrays.pop(name)
             if name in trained or name in named:
                 self._stored[name] = (self._context.param if name in trained else self._context.state)(array, name=name)

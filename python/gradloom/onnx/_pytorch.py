@@ -43,13 +43,13 @@ class _Source(NamedTuple):
     module: str  # The innermost one's path, with a dot at its end unless it is the root.
 
 
-def without_copies(program: Program, parser: Parser) -> Program:
+def without_copies(program: Program, arrays: dict[str, Array], initializers: set[str]) -> Program:
     """The older exporter also stores equal weights once, and gives the others as Identity nodes."""
-    initializers, nodes = set(parser.initializers), []
+    nodes = []
     for node in program.nodes:
-        if node.op == "Identity" and node.inputs and node.inputs[0] in initializers:
-            parser.constants[node.outputs[0]] = parser.constants[node.inputs[0]]
-            parser.initializers.append(node.outputs[0])
+        if node.op == "Identity" and node.inputs[0] in initializers:
+            arrays[node.outputs[0]] = arrays[node.inputs[0]]
+            initializers.add(node.outputs[0])
         else:
             nodes.append(node)
     return replace(program, nodes=nodes)
@@ -61,12 +61,12 @@ class Recovery:
     def __init__(self, graph: GraphProto, parser: Parser) -> None:
         signature = "".join(entry.value for entry in graph.metadata_props if entry.key == _SIGNATURE)
         entries = re.findall(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'", signature, re.M)
-        self.is_possible = ": USER_OUTPUT" in signature
+        self.is_possible = ": USER_OUTPUT" in signature and any(node.metadata_props for node in graph.node)
         self.origins: Origins = {}
         self.parameters = dict.fromkeys(path for _, kind, path in entries if kind == "PARAMETER")
         self._arguments = {argument: path for argument, _, path in entries}
         self.paths = dict.fromkeys(self._arguments.values())
-        self._parser, self._file = parser, dict(parser.constants)
+        self._parser, self._file = parser, parser.constants
         self._history = {
             value.name: re.findall(r"'([^']*)'", entry.value)
             for value in (*graph.value_info, *graph.initializer)
@@ -81,6 +81,7 @@ class Recovery:
             self._found(*self._history[name])
 
     def restored(self, program: Program) -> Program:
+        self._file = dict(self._parser.constants)
         nodes, calls, users = list(program.all_nodes()), defaultdict(list), dict[str, Node]()
         for node in reversed(nodes):  # The optimizer's own nodes have no metadata, and belong where they are used.
             if _CALL not in node.metadata and (user := next(filter(None, map(users.get, node.outputs)), None)):
@@ -91,6 +92,10 @@ class Recovery:
         self._computed = {*program.inputs, *(name for node in nodes for name in node.outputs)}
         self._live = self._computed | {_source(node).name for node in nodes}  # The PyTorch values that are not folded.
         self._bind_unnamed([use for call in calls.values() for use in self._bind_named(call)])
+        for node in nodes:
+            if node.op == "Identity" and node.inputs and node.outputs and node.inputs[0] in self.origins:
+                self.origins[node.inputs[0]][node.outputs[0]] = lambda value: value  # See without_copies.
+        self._file = {}
         return replace(program, nodes=self._unmerged(self._added + program.nodes))
 
     def _bind_named(self, nodes: list[Node]) -> list[tuple[Node, int, str | None]]:
@@ -146,9 +151,8 @@ class Recovery:
         for node, slot, argument in sorted(uses, key=lambda use: use[2] is None):
             value, module = node.inputs[slot], _source(node).module
             paths = self._sources(value)
-            if (argument is None and (value in first or set(paths) & self.origins.keys())) or (
-                not paths and not module
-            ):
+            is_spoken_for = value in first or not self.origins.keys().isdisjoint(paths)
+            if (argument is None and is_spoken_for) or not (paths or module):  # A number in a formula.
                 self._bind_whole(node, slot, "", is_trained=False)
                 continue
             lost = [path for path in self._lost if path.rpartition(".")[0] == module[:-1] and argument]
