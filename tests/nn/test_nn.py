@@ -156,6 +156,17 @@ def test_causal_attention_equals_a_triangular_mask():
     np.testing.assert_allclose(causal, layer(x, x, x, attn_mask=~np.tri(5, dtype=bool))[0], atol=1e-6)
 
 
+def test_a_sample_that_is_all_padding_gets_no_attention_and_no_gradient():
+    ctx = gl.Context()
+    layer, x = nn.MultiheadAttention(ctx, 6, 2), ctx.constant(np.random.default_rng(0).standard_normal((2, 5, 6)))
+    outputs, weights = layer(x, x, x, key_padding_mask=np.array([[False] * 5, [True] * 5]))
+    np.testing.assert_allclose(weights.numpy().sum(-1), [[1] * 5, [0] * 5], rtol=1e-6)
+    gradient = gl.grad(outputs.sum() + (weights * weights).sum(), [x])[0].numpy()
+    assert np.isfinite(gradient).all()
+    assert gradient[0].any()
+    assert not gradient[1].any()
+
+
 def test_embedding_keeps_its_padding_row_at_zero():
     ctx = gl.Context()
     layer = nn.Embedding(ctx, 4, 2, padding_idx=-1)

@@ -21,7 +21,9 @@ Tensor reduced(std::string_view op, const Tensor& losses, const std::string& red
   if (reduction == "none") return astype(losses, dtype);
   if (reduction == "sum") return astype(sum(losses), dtype);
   if (reduction != "mean") fail(op, ": reduction '", reduction, "' is not one of 'mean', 'sum' and 'none'");
-  return astype(total_weight ? sum(losses) / total_weight : mean(losses), dtype);
+  const double shrink = headroom(losses.count());
+  const Tensor divisor = total_weight ? total_weight : real_like(losses, static_cast<double>(losses.count()));
+  return astype(sum(losses * shrink) / (divisor * shrink), dtype);
 }
 
 // Broadcasting (n, 1) against (n,) is nearly always a mistake, and would train on nonsense in silence.
@@ -112,7 +114,12 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
 
 Tensor mse_loss(const Tensor& x, const Tensor& target, const std::string& reduction) {
   check_target("mse_loss", x, target);
-  return reduced("mse_loss", binary("pow", as_float32(x) - target, 2), reduction, x.dtype());
+  const Tensor error = as_float32(x) - target;
+  if (reduction != "mean") return reduced("mse_loss", binary("pow", error, 2), reduction, x.dtype());
+  // One square may overflow where the mean does not.
+  const auto count = static_cast<double>(x.count());
+  const double shrink = headroom(to_integer(std::sqrt(count)));
+  return astype(sum(binary("pow", error * shrink, 2)) / (count * shrink * shrink), x.dtype());
 }
 
 Tensor l1_loss(const Tensor& x, const Tensor& target, const std::string& reduction) {

@@ -70,14 +70,24 @@ Tensor unit_of(const Tensor& x, const Ints& axes) {
   return binary("pow", 2, unary("round", unary("log", bounded) * std::numbers::log2e));
 }
 
+Tensor first_along(Tensor x, const Ints& axes) {
+  for (int64_t axis : axes) x = slice(x, axis, 0, std::min<int64_t>(x.size(axis), 1));
+  return x;
+}
+
+// Floats with the spread of x. Large integers that lie close together, such as times, would round to one float.
+Tensor with_same_spread(const Tensor& x, const Ints& axes) {
+  if (!is_integer(x.dtype())) return as_float32(x);
+  const Tensor first = first_along(x, axes), rough = as_float32(x) - as_float32(first);
+  return where(less(unary("abs", rough), 0x1p62), as_float32(astype(x, DType::Int64) - first), rough);
+}
+
 // The deviations from the mean and their variance, in multiples of `unit`.
 struct Spread {
   Spread(const Tensor& x, const Ints& axes, double correction) : unit(unit_of(x, axes)) {
     const auto count = static_cast<double>(reduced_count(x, axes));
     // Measured from the first element, equal values have no spread at all, however their mean rounds.
-    Tensor first = stop_gradient(x);
-    for (int64_t axis : axes) first = slice(first, axis, 0, std::min<int64_t>(x.size(axis), 1));
-    const Tensor shifted = x * (1 / unit) - first / unit;
+    const Tensor shifted = x * (1 / unit) - stop_gradient(first_along(x, axes)) / unit;
     deviations = shifted - sum(shifted, axes, true) / count;
     freedom = std::max(count - correction, 0.0);
     variance = sum(deviations * deviations, axes, true) / freedom;
@@ -92,7 +102,7 @@ template <class Value, class Slope>
 Tensor from_spread(const std::string& op, const Tensor& x, const Axes& chosen, bool keepdims, double correction,
                    Value value, Slope slope) {
   const Ints axes = checked_axes(op, x, chosen);
-  const Tensor wide = as_float32(x);
+  const Tensor wide = with_same_spread(x, axes);
   const auto rule = [=](const Tensor& g, const Tensor&, const Tensors& arguments) {
     return Tensors{chain(g, slope(Spread(arguments[0], axes, correction)))};
   };

@@ -96,7 +96,10 @@ class MultiheadAttention(OwningModule):
         if not need_weights:
             return outputs, None
         scores = q @ k.mT / math.sqrt(width)
-        weights = softmax(scores if mask is None else scores + mask)
+        if mask is None or not keys:
+            weights = softmax(scores)
+        else:
+            weights = where(mask.max(axis=-1, keepdims=True) == -math.inf, 0, softmax(scores + mask))
         weights = weights.mean(axis=1) if average_attn_weights else weights
         return outputs, weights if is_batched else weights[0]
 

@@ -68,7 +68,17 @@ def _singular_points():
     yield singular("atan2", [given([0, 0, 1, -0.0]), given([0, 1, 0, -0.0])], named(torch, "atan2"))
     norm = lambda x: gl.sqrt(gl.sum(x * x, 1))  # noqa: E731
     yield singular("sqrt", [given([[0, 0], [3, 4]])], lambda x: x.norm(dim=1), ours=norm)
-    # These do reach the loss.
+    yield singular(
+        "logsumexp",
+        [given([[-INF, -INF], [-INF, 1], [0, INF]])],
+        lambda x, axis: torch.stack([x[0, 0].detach(), x[1, 1], x[2, 1]]),
+        {"axis": 1},
+    )
+    yield singular(
+        "binary_cross_entropy_with_logits",
+        [given([INF, -INF]), given([1, 0], has_gradient=False)],
+        lambda x, _: F.softplus(-x.abs()).mean(),
+    )
     for op in ("sqrt", "log", "asin"):
         yield special(op, [given([0, 1, -2, NAN])], named(torch, op), label="reaches the loss")
     yield special("max", [given([1, NAN])], named(torch, "amax"), label="reaches the loss")
@@ -97,6 +107,11 @@ def _ranges():
     yield relative("mean", [given([[3e38] * 70, [1e-43] * 70])], named(torch, "mean"), {"axis": 1})
     factors = [given([[1e-30, 1e-30, 2], [1e30, 0, 1e-30]])]
     yield relative("prod", factors, named(torch, "prod"), {"axis": 1}, floor=1e-33)
+    yield relative("mse_loss", [given([3e19] + [1] * 99), given([0] * 100)], named(F, "mse_loss"))
+    yield relative("l1_loss", [given([3e38] * 3), given([0] * 3)], named(F, "l1_loss"))
+    yield relative("cross_entropy", [given([[2e38, 0]] * 3), given([1] * 3, "int64")], named(F, "cross_entropy"))
+    times = [given([[10**12 + 1, 10**12 + 5], [2**62, -(2**62)]], "int64")]
+    yield relative("std", times, lambda x, axis: x.double().std(axis, correction=0), {"axis": 1})
     huge = [uniform(2e38, 3e38, 1, 2, 19)]
     yield relative("avg_pool1d", huge, named(F, "avg_pool1d"), {"kernel_size": 3})
     padded = {"kernel_size": 3, "padding": 1, "count_include_pad": False}
