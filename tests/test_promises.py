@@ -86,15 +86,18 @@ def assert_same(actual, expected):
 def test_weights(release, suffix):
     weights = gl.load(release / f"tensors{suffix}")
     assert_same(weights, promises.tensors())
-    expected = {key: np.asarray(v).item() if np.isscalar(v) else v for key, v in promises.metadata(suffix).items()}
+    expected = {
+        key: np.asarray(v).item() if np.isscalar(v) else v for key, v in promises.metadata(suffix, release.name).items()
+    }
     assert weights.metadata == expected
     assert all(isinstance(weights.metadata[key], type(value)) for key, value in expected.items())
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("f16", "float16"), ("bf16", "bfloat16"), ("q8_0", "f"), ("q4_0", "f")])
 def test_stored_types(release, kind, dtype):
-    expected = {name: array.astype(dtype) for name, array in promises.blocks()[kind].items()}
-    assert_same(gl.load(release / f"{kind}.gguf"), expected)
+    weights, expected = gl.load(release / f"{kind}.gguf"), promises.blocks()[kind]
+    assert weights["matrix"].dtype == dtype
+    assert_same({name: array.astype("float32") for name, array in weights.items()}, expected)
 
 
 def test_the_checkpoint_holds_the_weights_and_resumes(release, tmp_path):

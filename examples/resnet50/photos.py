@@ -72,7 +72,7 @@ def _eight_bits(photo: Image, opened: Image, path: Path) -> Image:
     bits, kind = (np.max(tags.get(tag, default)) for tag, default in ((Tag.BitsPerSample, 0), (Tag.SampleFormat, 1)))
     if not photo.mode.startswith(("I", "F")):
         # Pillow keeps the upper byte of a 16-bit colour, where a 12-bit camera has only four bits.
-        if bits == 16 and photo.mode == "RGB" and np.max(photo) < 16:
+        if bits == 16 and photo.mode == "RGB" and np.asarray(photo).max() < 16:
             note(f"{path}: no value is over 4095, so that is taken as white")
             return photo.point(lambda value: 17 * value)
         return photo

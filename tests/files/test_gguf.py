@@ -226,6 +226,7 @@ def test_the_file_type_follows_the_tensors(path):
     assert saved(weights, weights.metadata, "q8_0") == [7, 2]
     weights = gl.load(path)
     assert saved(weights, weights.metadata | {"general.file_type": 15})[0] == 15  # A mixture's label stays.
+    assert saved({}, weights.metadata)[0] == 7
     assert saved(dict(weights), weights.metadata)[0] == 0
     assert saved(weights, weights.metadata, "q4_0") == [2, 2]
     assert saved({"w": np.ones((2, 32))}, {"general.file_type": 0}, "q4_0") == [None, 2]

@@ -69,7 +69,9 @@ def test_metadata_and_arrays_as_python_has_them():
     metadata = weights.metadata | {
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
         "llama.rope.freq_base": 10000,
-        "llama.block_count": np.int64(1),
+        "llama.block_count": 1.0,
+        "llama.pooling_type": np.int64(0),
+        "llama.attention.head_count": np.int64([2]),
         "tokenizer.ggml.scores": np.zeros(len(weights["token_embd.weight"])),
         "tokenizer.ggml.token_type": np.int64(weights.metadata["tokenizer.ggml.token_type"]),
         "split.no": 0,

@@ -138,13 +138,13 @@ def blocks():
     }
 
 
-def metadata(suffix):
+def metadata(suffix, release=gl.__version__):
     found = {"general.architecture": "net", "text": "é 猫\n", "blank": "", "digits": "12", "yes": True, "no": False}
     found |= {"count": 3, "below": -3, "huge": 2**63, "exact": 0.5, "inexact": 0.1, "none": []}
     found |= {"integers": [1, -2], "floats": [0.5, 0.1], "words": ["a", ""], "flags": [True], "rows": [[1, 2], [3]]}
     found |= {name: np.ones((), name)[()] for name in DTYPES if name != "float16"}
-    # What one part of a split model holds, in a file that is whole.
-    found |= {"split.no": 0, "split.count": 3}
+    if release == "0.1.0":  # It copied a part's keys to a file that is whole.
+        found |= {"split.no": 0, "split.count": 3}
     return found if suffix == ".gguf" else found | {"nothing": None, "table": {"a": [1, {"b": 2}]}}
 
 

@@ -25,7 +25,7 @@ class _Cursor:
     def __init__(self, path: Path) -> None:
         self.data = np.asarray(np.memmap(path, mode="r")).data
         self.offset = 0
-        self.is_big_endian = self.data[4:6] == b"\0\0"  # The version is a small number.
+        self.is_big_endian = bytes(self.data[4:6]) == b"\0\0"  # The version is a small number.
 
     def require(self, size: int) -> None:
         if self.offset + size > len(self.data):
@@ -119,7 +119,7 @@ def _contents(file: _Cursor) -> tuple[dict[str, Entry], dict[str, Any]]:
 
 def read(path: Path) -> Weights:
     file = _Cursor(path)
-    if file.data[:4] != b"GGUF":
+    if bytes(file.data[:4]) != b"GGUF":
         raise ValueError("not a GGUF file: it does not start with the bytes GGUF")
     file.take(4)
     try:

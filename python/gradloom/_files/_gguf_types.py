@@ -72,12 +72,12 @@ def python_value(numbers: Array) -> Any:
 def numbers_of(value: Any) -> Array | None:
     """A number or a flat list of them in the type to store it as. None for anything else."""
     if isinstance(value, _Stored):
-        numbers = _usual(value) if value != [] else np.empty(0)
+        numbers = _usual(value) if value or not isinstance(value, list) else np.empty(0)
         with np.errstate(all="ignore"):  # A list may have gained items that its type cannot hold.
             if numbers is not None and np.array_equal(same := numbers.astype(value.stored_as), numbers, equal_nan=True):
                 return same
         return numbers
-    if isinstance(value, list | tuple) and len(kinds := set(map(type, value))) == 1 and issubclass(*kinds, np.generic):
+    if isinstance(value, list | tuple) and len(set(map(type, value))) == 1 and isinstance(value[0], np.generic):
         value = np.array(value)
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value) if value.ndim <= 1 and value.dtype.newbyteorder("=") in NUMBERS.values() else None

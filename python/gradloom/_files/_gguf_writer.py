@@ -71,6 +71,8 @@ def _tensor(name: str, entry: Entry, stored_as: str | None, for_llama_cpp: bool)
 
 def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_converted: bool) -> dict[str, Any]:
     """The metadata, with the keys that describe the tensors' types made true of these."""
+    if not tensors:  # A vocabulary alone keeps the label of its model.
+        return metadata
     metadata = metadata | {DTYPE_KEY + name: t.restored_dtype for name, t in tensors.items() if t.restored_dtype}
     kinds = Counter(tensor.kind for tensor in tensors.values())
     if kinds.keys() - DTYPES.keys():

@@ -43,7 +43,10 @@ def retyped(key: str, numbers: Array, architecture: str) -> Array:
     if key.partition(".")[0] not in (architecture, "general", "tokenizer", "adapter", "split") or numbers.dtype == bool:
         return numbers
     dtype = next((dtype for pattern, dtype in _KEY_TYPES.items() if re.search(pattern, key)), None)
-    if dtype == "float32" or (numbers.dtype.kind == "f" and key.startswith(f"{architecture}.") and not dtype):
-        return numbers.astype(np.float32)
-    is_per_layer = dtype == "uint32" and numbers.ndim and numbers.itemsize == 4  # Such lists may be signed.
-    return numbers.astype(dtype) if dtype and not is_per_layer and np.all(numbers.astype(dtype) == numbers) else numbers
+    if dtype is None and key.startswith(f"{architecture}.") and numbers.itemsize == 8:  # It has no 64-bit settings.
+        dtype = "float32" if numbers.dtype.kind == "f" else "uint32"
+    if dtype == "uint32" and numbers.ndim:
+        dtype = "uint32" if numbers.dtype == dtype else "int32"  # Lists, with an item for each layer, may be signed.
+    with np.errstate(all="ignore"):
+        result = numbers.astype(dtype or numbers.dtype)
+    return result if dtype == "float32" or np.array_equal(result, numbers) else numbers
