@@ -23,4 +23,5 @@
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
 #include "gradloom/plan/inspect.h"
+#include "gradloom/plan/reading.h"
 #include "gradloom/plan/runner.h"

@@ -56,10 +56,10 @@ TEST_CASE("a product takes its bias and activation if the backend allows") {
   const ContextPtr context = cpu_context();
   const Tensor x = random_leaf(context, kInput, {4, 9}), weight = random_leaf(context, kParam, {5, 9});
   const Graph graph(context, {relu(linear(x, weight, random_leaf(context, kParam, {5})))});
-  const Plan fused = make_plan(graph, {.takes_epilogue = [](const Step&) { return true; }});
+  const Plan fused = make_plan(graph, {.takes_epilogue = [](const KernelStep&) { return true; }});
   REQUIRE(fused.steps.size() == 1);
-  CHECK(fused.steps[0].epilogue != nullptr);
-  CHECK(make_plan(graph, {.takes_epilogue = [](const Step&) { return false; }}).steps.size() == 2);
+  CHECK(fused.steps[0].product()->epilogue.has_value());
+  CHECK(make_plan(graph, {.takes_epilogue = [](const KernelStep&) { return false; }}).steps.size() == 2);
 }
 
 TEST_CASE("work on weights alone is done again only when they change") {
@@ -108,22 +108,23 @@ TEST_CASE("the verifier finds faults in a schedule") {
   Schedule schedule = lower({x.context(), {unary("exp", relu(x))}});
   REQUIRE(schedule.steps.size() == 2);
   REQUIRE(complaint_about(schedule) == "");
-  std::vector<Step>& steps = schedule.steps;
+  Steps& steps = schedule.steps;
+  MapStep &first = *steps[0].as<MapStep>(), &second = *steps[1].as<MapStep>();
   std::string_view expected;
   SUBCASE("steps out of order") {
     std::swap(steps[0], steps[1]);
     expected = "before it is written";
   }
   SUBCASE("an operand past its buffer") {
-    steps[0].inputs[0].layout.offset = 1;
+    first.inputs[0].layout.offset = 1;
     expected = "leaves a buffer";
   }
   SUBCASE("an operand before its buffer") {
-    steps[1].inputs[0].layout.strides = {-1};
+    second.inputs[0].layout.strides = {-1};
     expected = "leaves a buffer";
   }
   SUBCASE("a value used before it is defined") {
-    steps[0].code.back().args = {7};
+    first.code.back().args = {7};
     expected = "malformed map";
   }
   SUBCASE("a missing step") {
@@ -135,7 +136,7 @@ TEST_CASE("the verifier finds faults in a schedule") {
     expected = "after it has been read";
   }
   SUBCASE("a leaf replaced too early") {
-    steps.insert(steps.begin(), copy_step(steps[0].inputs[0], steps[0].inputs[0]));
+    steps.insert(steps.begin(), copy_step(first.inputs[0], first.inputs[0]));
     expected = "has been replaced";
   }
   CHECK(mentions(complaint_about(schedule), expected));

@@ -12,23 +12,26 @@ struct Lifetime {
 };
 
 // Counts the pairs of buffers that are wanted at the same time and share a byte, and those outside their memory.
-int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::vector<SlicedRun>& runs) {
+int faults_among(const Plan& plan, const Steps& steps) {
   std::map<int, Lifetime> lifetimes;
   int64_t threads = 1;
-  for (size_t position = 0; position < steps.size(); ++position) {
-    for (const Indices& used : {steps[position].reads(), steps[position].writes()}) {
-      for (const int buffer : used) {
-        const BufferInfo& info = plan.buffers[buffer];
-        if (info.place == Place::Leaf || info.place == Place::Tile || info.bytes == 0) continue;
-        Lifetime now{position, position};
-        for (const SlicedRun& run : runs) {
-          threads = std::max(threads, run.threads);
-          if (info.place == Place::Arena && position >= run.first && position < run.first + run.count)
-            now = {run.first, run.first + run.count - 1};
+  size_t position = 0;
+  for (const Step& outer : steps) {
+    const auto* region = outer.as<Region>();
+    if (region) threads = std::max(threads, region->threads);
+    const Steps parts = region ? region->steps : Steps{outer};
+    const Lifetime whole{position, position + parts.size() - 1};
+    for (const Step& step : parts) {
+      for (const Indices& used : {step.reads(), step.writes()}) {
+        for (const int buffer : used) {
+          const BufferInfo& info = plan.buffers[buffer];
+          if ((info.place != Place::Arena && info.place != Place::Slice) || info.bytes == 0) continue;
+          Lifetime now = info.place == Place::Arena ? whole : Lifetime{position, position};
+          if (info.is_output) now.last = SIZE_MAX;
+          lifetimes.try_emplace(buffer, now).first->second.last = now.last;
         }
-        if (info.is_output || info.place == Place::Persistent) now.last = steps.size();
-        lifetimes.try_emplace(buffer, now).first->second.last = now.last;
       }
+      ++position;
     }
   }
   int faults = 0;
@@ -36,10 +39,10 @@ int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::ve
     const BufferInfo& a = plan.buffers[i];
     const int64_t end = a.offset + a.bytes + (a.place == Place::Slice ? (threads - 1) * plan.slice_bytes : 0);
     faults += a.offset < 0 || a.offset % kBufferAlignment != 0;
-    faults += end > (a.place == Place::Persistent ? plan.persistent_bytes : plan.arena_bytes);
+    faults += end > plan.arena_bytes;
     for (const auto& [j, other] : lifetimes) {
       const BufferInfo& b = plan.buffers[j];
-      if (i == j || (a.place == Place::Persistent) != (b.place == Place::Persistent)) continue;
+      if (i == j) continue;
       const bool coexist = life.first <= other.last && other.first <= life.last;
       faults += coexist && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
       // The next thread's buffers may be at any point of their lives.
@@ -49,9 +52,7 @@ int faults_among(const Plan& plan, const std::vector<Step>& steps, const std::ve
   return faults;
 }
 
-int faults_in(const Plan& plan) {
-  return faults_among(plan, plan.steps, plan.sliced_runs) + faults_among(plan, plan.setup, {});
-}
+int faults_in(const Plan& plan) { return faults_among(plan, plan.steps) + faults_among(plan, plan.setup); }
 
 // Matrices of many widths, each made from earlier ones picked at random, so that lifetimes interleave.
 Graph tangled_graph(const ContextPtr& context, unsigned seed) {

@@ -25,18 +25,26 @@ enum Setting : int64_t {
   kBeta2,
   kEpsilon,
   kBeta1Complement,
-  kBeta2Complement,
+  kSquareWeight,
   kLogBeta1,
   kLogBeta2,
   kSettingCount
 };
 
+// AdamW scales a gradient by this before squaring it, or the square could overflow where its share of the second moment
+// does not. A power of two changes no rounding.
+constexpr double kSquaredScale = 0x1p-5;
+
 constexpr std::string_view kSettingNames[] = {"lr",       "weight_decay", "max_grad_norm", "momentum",
                                               "l1_decay", "betas[0]",     "betas[1]",      "eps"};
 
 std::array<double, kSettingCount> values_of(const Optimizer::Settings& s) {
-  return {s.learning_rate, s.weight_decay, s.max_grad_norm, s.momentum,  s.l1_decay,        s.beta1,
-          s.beta2,         s.epsilon,      1 - s.beta1,     1 - s.beta2, std::log(s.beta1), std::log(s.beta2)};
+  return {s.learning_rate,   s.weight_decay,
+          s.max_grad_norm,   s.momentum,
+          s.l1_decay,        s.beta1,
+          s.beta2,           s.epsilon,
+          1 - s.beta1,       (1 - s.beta2) / (kSquaredScale * kSquaredScale),
+          std::log(s.beta1), std::log(s.beta2)};
 }
 
 void check_setting(std::string_view name, double value) {
@@ -83,12 +91,18 @@ Optimizer::Slot& Optimizer::slot_of(const Tensor& param) {
   }
   if (param.context() != settings_tensor_.context())
     fail("optimizer: it already serves another context than that of ", param);
-  return slots_.try_emplace(param.node(), Slot{param}).first->second;
+  if (const auto found = slots_.find(param.node()->id); found != slots_.end()) return *found->second;
+  const auto slot = std::make_shared<Slot>();
+  slot->param = param.weak();
+  const auto held = param.context()->lock();
+  std::erase_if(param.node()->dependents, [](const auto& dependent) { return dependent.expired(); });
+  param.node()->dependents.push_back(slot);
+  return *(slots_[param.node()->id] = slot);
 }
 
 const Optimizer::Slot* Optimizer::find_slot(const Tensor& param) const {
-  const auto found = slots_.find(param.node());
-  return found == slots_.end() ? nullptr : &found->second;
+  const auto found = slots_.find(param.node()->id);
+  return found == slots_.end() ? nullptr : found->second.get();
 }
 
 void Optimizer::set_weight_decay(const Tensor& param, double weight_decay) {
@@ -111,13 +125,25 @@ Tensor Optimizer::decay_of(const Slot& slot) {
   return *slot.weight_decay == 0 ? Tensor() : real_like(settings_tensor_, *slot.weight_decay);
 }
 
-Tensor Optimizer::clipping_factor(const std::vector<Gradient>& gradients) {
+std::vector<Gradient> Optimizer::clipped(std::vector<Gradient> gradients) {
   const Tensor limit = optional_setting(kMaxNorm);
-  if (!limit) return {};
-  Tensors squares;
-  for (const Gradient& gradient : gradients) squares.push_back(sum(gradient.value * gradient.value));
-  const Tensor factor = binary("minimum", limit / (unary("sqrt", sum(stack(squares, 0))) + 1e-6), 1);
-  return where(equal(limit, 0), 1, factor);
+  if (!limit) return gradients;
+  // If the squares overflow, the norm comes from a second sum over scaled elements. The floor is then too small to
+  // count, and keeps that sum clear of subnormal numbers, which are slow.
+  constexpr double kScale = 0x1p-80, kFloor = 0x1p20;
+  Tensors squares, scaled_squares;
+  for (const auto& [param, value] : gradients) {
+    const Tensor scaled = binary("maximum", unary("abs", value), kFloor) * kScale;
+    squares.push_back(sum(value * value));
+    scaled_squares.push_back(sum(scaled * scaled));
+  }
+  const auto norm = [](const Tensors& parts) { return unary("sqrt", sum(stack(parts, 0))); };
+  const Tensor plain = norm(squares), shrunk = limit / norm(scaled_squares), is_off = equal(limit, 0);
+  const Tensor is_scaled = both(both(equal(plain, INFINITY), less(shrunk, 1 / kScale)), less(0, limit));
+  const Tensor scale = where(is_scaled, kScale, 1), is_whole = binary("logical_or", is_off, equal(plain, INFINITY));
+  const Tensor factor = where(is_scaled, shrunk, where(is_whole, 1, binary("minimum", limit / (plain + 1e-6), 1)));
+  for (Gradient& gradient : gradients) gradient.value = gradient.value * scale * factor;
+  return gradients;
 }
 
 // Advances the step counts. For each tensor of counts, gives AdamW's step size and its second moment's correction.
@@ -134,13 +160,14 @@ Optimizer::Corrections Optimizer::count_step(const std::vector<Gradient>& gradie
   Corrections corrections;
   for (const Gradient& gradient : gradients) {
     const Tensor& steps = slot_of(gradient.param).steps;
+    graph.step_counts.emplace_back(steps, slot_of(gradient.param).steps_index);
     if (corrections.contains(steps.node())) continue;
     Ints takes_part(steps.count());
     for (const Gradient& other : gradients) {
       if (const Slot& slot = slot_of(other.param); slot.steps.is(steps)) takes_part[slot.steps_index] = 1;
     }
     const Tensor counted = steps + make_constant(graph.context, steps.shape(), DType::Int64, takes_part.data());
-    if (rule_ == Rule::AdamW) write_state(graph, steps, counted);
+    if (rule_ == Rule::AdamW) graph.writes.push_back({steps, counted});
     const auto correction = [&](int64_t log_beta) { return -unary("expm1", as_float32(counted) * setting(log_beta)); };
     corrections[steps.node()] = {-setting(kRate) / correction(kLogBeta1), unary("rsqrt", correction(kLogBeta2))};
   }
@@ -151,13 +178,13 @@ Tensor Optimizer::moment(Slot& slot, const std::string& name) {
   for (const auto& [existing, tensor] : slot.moments) {
     if (existing == name) return tensor;
   }
-  const Tensor tensor = state_like(slot.param);
-  if (!slot.param.name().empty()) tensor.set_name(slot.param.name() + "." + name);
+  const Tensor param(slot.param.lock()), tensor = state_like(param);
+  if (!param.name().empty()) tensor.set_name(param.name() + "." + name);
   return slot.moments.emplace_back(name, tensor).second;
 }
 
 Tensor Optimizer::sgd_update(Slot& slot, Tensor gradient, Graph& graph) {
-  const Tensor weight = as_float32(slot.param);
+  const Tensor weight = as_float32(Tensor(slot.param.lock()));
   if (const Tensor decay = decay_of(slot)) gradient = weight * decay + gradient;
   if (const Tensor decay = optional_setting(kL1Decay)) gradient = unary("sign", weight) * decay + gradient;
   if (const Tensor momentum = optional_setting(kMomentum)) {
@@ -171,26 +198,26 @@ Tensor Optimizer::sgd_update(Slot& slot, Tensor gradient, Graph& graph) {
 Tensor Optimizer::adamw_update(Slot& slot, const Tensor& gradient, const Corrections& corrections, Graph& graph) {
   const Tensor first = moment(slot, "exp_avg"), second = moment(slot, "exp_avg_sq");
   const Tensor new_first = first * setting(kBeta1) + gradient * setting(kBeta1Complement);
-  const Tensor new_second = second * setting(kBeta2) + gradient * gradient * setting(kBeta2Complement);
+  const Tensor small = gradient * kSquaredScale;
+  const Tensor new_second = second * setting(kBeta2) + small * small * setting(kSquareWeight);
   write_state(graph, first, new_first);
   write_state(graph, second, new_second);
   const auto& [step_sizes, second_corrections] = corrections.at(slot.steps.node());
   const Tensor spread = unary("sqrt", new_second) * element(second_corrections, slot.steps_index) + setting(kEpsilon);
-  Tensor weight = as_float32(slot.param);
+  Tensor weight = as_float32(Tensor(slot.param.lock()));
   if (const Tensor decay = decay_of(slot)) weight = weight * (1 - setting(kRate) * decay);
   return new_first / spread * element(step_sizes, slot.steps_index) + weight;
 }
 
 void Optimizer::step(const std::vector<Gradient>& gradients, Graph& graph) {
+  std::erase_if(slots_, [](const auto& entry) { return entry.second->param.expired(); });
   const Corrections corrections = count_step(gradients, graph);
-  const Tensor factor = clipping_factor(gradients);
-  for (const auto& [param, raw] : gradients) {
+  for (const auto& [param, gradient] : clipped(gradients)) {
     Slot& slot = slot_of(param);
-    const Tensor gradient = factor ? raw * factor : raw;
     const Tensor updated =
         rule_ == Rule::SGD ? sgd_update(slot, gradient, graph) : adamw_update(slot, gradient, corrections, graph);
     graph.writes.push_back({param, astype(updated, param.dtype())});
-    if (graph.accumulates) graph.writes.push_back({accumulator_of(param), full_like(raw, 0)});
+    if (graph.accumulates) graph.writes.push_back({accumulator_of(param), full_like(gradient, 0)});
   }
 }
 
@@ -213,9 +240,11 @@ void Optimizer::set_steps_of(const Tensor& param, int64_t steps) {
 }
 
 void Optimizer::reset() {
-  for (const auto& [node, slot] : slots_) {
-    if (slot.steps) slot.steps.storage().clear();
-    for (const auto& [name, tensor] : slot.moments) tensor.storage().clear();
+  for (const auto& [id, slot] : slots_) {
+    const auto param = slot->param.lock();
+    if (!param) continue;
+    if (slot->steps) slot->steps.storage().clear();
+    for (const auto& [name, tensor] : slot->moments) tensor.storage().clear();
   }
 }
 

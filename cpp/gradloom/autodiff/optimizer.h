@@ -7,8 +7,8 @@
 
 namespace gradloom {
 
-// Holds the state of every parameter that it has met, so graphs for different batch sizes train one model. It serves
-// one context.
+// Holds the state of every live parameter that it has met, so graphs for different batch sizes train one model. It
+// serves one context.
 class Optimizer {
  public:
   // Every setting can change between runs. A term whose setting is zero when a graph is built is left out of that
@@ -41,12 +41,15 @@ class Optimizer {
   void reset();
 
  private:
-  struct Slot {
-    Tensor param;
-    std::optional<double> weight_decay{};
-    NamedState moments{};
-    Tensor steps{};  // Shared by the parameters that were met together, so one small op advances them all.
+  // Does not keep its parameter alive, and gives up the moments when that is dropped.
+  struct Slot final : Resource {
+    std::weak_ptr<Node> param;
+    std::optional<double> weight_decay;
+    NamedState moments;
+    Tensor steps;  // Shared by the parameters that were met together, so one small op advances them all.
     int64_t steps_index = 0;
+
+    void release() override { moments.clear(); }
   };
   using Corrections = std::unordered_map<const Node*, std::pair<Tensor, Tensor>>;
 
@@ -57,7 +60,7 @@ class Optimizer {
   // Undefined if the setting is zero, which it then has to stay.
   Tensor optional_setting(int64_t index);
   Tensor decay_of(const Slot& slot);
-  Tensor clipping_factor(const std::vector<Gradient>& gradients);
+  std::vector<Gradient> clipped(std::vector<Gradient> gradients);
   Corrections count_step(const std::vector<Gradient>& gradients, Graph& graph);
   Tensor moment(Slot& slot, const std::string& name);
   Tensor sgd_update(Slot& slot, Tensor gradient, Graph& graph);
@@ -67,7 +70,7 @@ class Optimizer {
   Settings settings_;
   Tensor settings_tensor_;
   uint32_t omitted_settings_ = 0;
-  std::unordered_map<const Node*, Slot> slots_;
+  std::unordered_map<uint64_t, std::shared_ptr<Slot>> slots_;  // By the parameter's id.
 };
 
 // `backward`, which then also takes one step. If it accumulates, the step uses the accumulated gradients and clears

@@ -31,7 +31,7 @@ py::list operands_to_python(const std::vector<Operand>& operands, const Plan* pl
   return result;
 }
 
-py::dict instruction_to_python(const Step& map, const Instruction& instruction) {
+py::dict instruction_to_python(const MapStep& map, const Instruction& instruction) {
   const auto& [kind, dtype, args, op, constant] = instruction;
   if (kind == Instruction::Kind::Load) return py::dict("op"_a = "load", "dtype"_a = dtype, "args"_a = args);
   if (kind == Instruction::Kind::Constant)
@@ -40,9 +40,11 @@ py::dict instruction_to_python(const Step& map, const Instruction& instruction) 
                   "source"_a = source_of(*op, map.code[args.back()].dtype));
 }
 
-py::dict step_to_python(const Step& step, const Plan* plan) {
+py::dict step_to_python(const Step& whole, const Plan* plan) {
+  const MapStep step = whole.as<MapStep>() ? *whole.as<MapStep>() : MapStep{*whole.computation()};
+  const KernelStep kernel = whole.as<KernelStep>() ? *whole.as<KernelStep>() : KernelStep();
   py::dict attrs;
-  for (const auto& [key, values] : step.attrs.lists) attrs[py::cast(key)] = values;
+  for (const auto& [key, values] : kernel.attrs.lists) attrs[py::cast(key)] = values;
   py::list code, results;
   for (const Instruction& instruction : step.code) code.append(instruction_to_python(step, instruction));
   for (const auto& [value, combine, neutral] : step.results) {
@@ -51,10 +53,10 @@ py::dict step_to_python(const Step& step, const Plan* plan) {
                                       "neutral"_a = number(neutral, dtype))
                            : py::dict("value"_a = value));
   }
-  return py::dict("kernel"_a = step.is_map() ? "map" : step.kernel->name, "label"_a = step.label(), "attrs"_a = attrs,
-                  "scalar"_a = step.attrs.scalar.real, "inputs"_a = operands_to_python(step.inputs, plan),
+  return py::dict("kernel"_a = kernel.op ? kernel.op->name : "map", "label"_a = whole.label(), "attrs"_a = attrs,
+                  "scalar"_a = kernel.attrs.scalar.real, "inputs"_a = operands_to_python(step.inputs, plan),
                   "outputs"_a = operands_to_python(step.outputs, plan), "code"_a = code, "results"_a = results,
-                  "epilogue"_a = step.epilogue ? py::object(step_to_python(*step.epilogue, plan)) : py::none());
+                  "epilogue"_a = kernel.epilogue ? py::object(step_to_python(*kernel.epilogue, plan)) : py::none());
 }
 
 py::list steps_to_python(const std::vector<Step>& steps, const Plan& plan) {
@@ -100,11 +102,18 @@ class PythonBuffer final : public Buffer, public PythonPeer {
 
 class PythonExecutable final : public Executable, PythonPeer {
  public:
-  explicit PythonExecutable(py::object executable) : PythonPeer(std::move(executable)) {}
+  PythonExecutable(py::object executable, const Plan& plan) : PythonPeer(std::move(executable)), plan_(plan) {}
 
-  void run_setup() override { call("run_setup"); }
+  void rebind() override {
+    const py::gil_scoped_acquire gil;
+    call("rebind", steps_to_python(plan_.setup, plan_), steps_to_python(plan_.steps, plan_));
+  }
+  void run_setup(std::span<const int> steps) override { call("run_setup", std::vector(steps.begin(), steps.end())); }
   void run() override { call("run"); }
   std::vector<double> profile() override { return call<std::vector<double>>("profile"); }
+
+ private:
+  const Plan& plan_;
 };
 
 class PythonBackend final : public Backend, PythonPeer {
@@ -112,7 +121,7 @@ class PythonBackend final : public Backend, PythonPeer {
   explicit PythonBackend(py::object backend)
       : PythonPeer(std::move(backend)), name_(object().attr("name").cast<std::string>()) {
     target_.arena_slack = object().attr("arena_slack").cast<int64_t>();
-    target_.takes_epilogue = [this](const Step& step) {
+    target_.takes_epilogue = [this](const KernelStep& step) {
       const py::gil_scoped_acquire gil;
       return call<bool>("takes_epilogue", step_to_python(step, nullptr));
     };
@@ -129,7 +138,7 @@ class PythonBackend final : public Backend, PythonPeer {
   std::unique_ptr<Executable> prepare(const Plan& plan) override {
     const py::gil_scoped_acquire gil;
     return std::make_unique<PythonExecutable>(
-        call<py::object>("prepare", steps_to_python(plan.setup, plan), steps_to_python(plan.steps, plan)));
+        call<py::object>("prepare", steps_to_python(plan.setup, plan), steps_to_python(plan.steps, plan)), plan);
   }
 
  private:

@@ -55,8 +55,7 @@ py::object run(Runner& runner, const py::dict& feeds, const py::function& conver
     const ReleasedGil released;
     const auto held = runner.graph().context->lock();
     for (const Feed& feed : fed) feed.leaf.storage().write(feed.data);
-    runner.compute();
-    for (size_t i = 0; i < destinations.size(); ++i) runner.read_output(i, destinations[i]);
+    runner.run(destinations);
   }
   return results.size() == 1 ? py::object(results[0]) : py::object(results);
 }
@@ -146,9 +145,12 @@ void bind_graphs(py::module_& module) {
           "reset_optimizer", [](const Runner& self) { self.graph().reset_optimizer(); }, WithoutGil())
       .def("run", run)
       .def("leaf_named", [](Runner& self, const std::string& name) { return self.leaf_named(name); })
-      .def("compute", &Runner::compute, WithoutGil())
+      .def(
+          "compute", [](Runner& self) { self.run(); }, WithoutGil())
       .def(
           "arena_bytes", [](Runner& self) { return self.plan().arena_bytes; }, WithoutGil())
+      .def(
+          "persistent_bytes", [](Runner& self) { return self.plan().persistent_bytes; }, WithoutGil())
       .def(
           "profile",
           [](Runner& self, int repeats) {

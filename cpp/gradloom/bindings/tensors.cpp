@@ -2,7 +2,7 @@
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/markers.h"
-#include "gradloom/plan/runner.h"
+#include "gradloom/plan/reading.h"
 
 namespace gradloom::bindings {
 namespace {
@@ -105,6 +105,8 @@ void bind_tensors(py::module_& module) {
       .def("write", write_part)
       .def(
           "clear", [](const Tensor& self) { self.storage().clear(); }, WithoutGil())
+      .def(
+          "discard", [](const Tensor& self) { self.storage().discard(); }, WithoutGil())
       .def("fill_uniform", fill_uniform, WithoutGil())
       .def("fill_normal", fill_normal, WithoutGil())
       .def("share", share);
@@ -122,7 +124,7 @@ void bind_tensors(py::module_& module) {
           },
           WithoutGil())
       .def("adopt", adopt);
-  module.def("topological_order", topological_order);
+  module.def("topological_order", py::overload_cast<const Tensors&>(topological_order));
   module.def("check_dtype", [](DType dtype) { return dtype; });
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,15 +22,20 @@ class Buffer {
   virtual void write(int64_t offset, const void* source, int64_t bytes) = 0;
   virtual void read(int64_t offset, void* destination, int64_t bytes) const = 0;
   virtual void clear() = 0;
+  // Gives up the contents, and the memory behind them if the address can stay. Says whether it did.
+  virtual bool discard() { return false; }
 };
 
 // A Plan made ready to run. It must not outlive the Plan.
 class Executable {
  public:
   virtual ~Executable() = default;
-  virtual void run_setup() = 0;
+  // The plan's addresses have changed.
+  virtual void rebind() = 0;
+  // Runs those steps of the setup, which rise.
+  virtual void run_setup(std::span<const int> steps) = 0;
   virtual void run() = 0;
-  // Runs once and returns the seconds that each step took.
+  // Runs once and returns the seconds that each step took, a region's steps in place of the region.
   virtual std::vector<double> profile() = 0;
 };
 

@@ -7,7 +7,10 @@
 
 namespace gradloom {
 
-Context::Context(std::shared_ptr<Backend> backend, uint64_t seed) : backend_(std::move(backend)), seed_(seed) {}
+Context::Context(std::shared_ptr<Backend> backend, uint64_t seed)
+    : backend_(std::move(backend)),
+      seed_(seed),
+      arena_(std::make_shared<SharedMemory>([this](int64_t bytes) { return backend_->allocate(bytes); })) {}
 
 Context::~Context() { random_state_.reset(); }
 
@@ -40,6 +43,7 @@ void Context::close() {
   CallbackScope::check_outside(this);
   const std::lock_guard held(memory_mutex_);
   if (closed_.exchange(true)) return;
+  memos_.clear();
   std::vector<std::shared_ptr<Resource>> alive;
   {
     const std::lock_guard registry(registry_mutex_);

@@ -63,7 +63,10 @@ void Graph::zero_grad() const {
 }
 
 void Graph::reset_optimizer() const {
+  const auto held = context->lock();
   for (const Tensor& state : optimizer_state) state.storage().clear();
+  const int64_t zero = 0;
+  for (const auto& [counts, index] : step_counts) counts.storage().write(&zero, index, 1);
 }
 
 }  // namespace gradloom

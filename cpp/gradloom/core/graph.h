@@ -28,6 +28,8 @@ struct Graph {
   // The parameters that backward() found, and the optimizer state that optimize() uses.
   Tensors params;
   Tensors optimizer_state;
+  // Each parameter's step count, as an element of a tensor that may also hold those of other parameters.
+  std::vector<std::pair<Tensor, int64_t>> step_counts;
   // Parameters and state count as constants, with the values that they have when the graph is compiled.
   bool frozen = false;
   // Off for a mere look at a value: running statistics and the random state then stay as they are.

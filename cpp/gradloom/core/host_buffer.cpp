@@ -18,6 +18,7 @@ constexpr int64_t kAlignment = 64;
 constexpr int64_t kHugePage = 2 << 20;
 // From here up, memory is mapped: it costs nothing until touched, and returns to the system when freed.
 constexpr int64_t kMappedBytes = 128 << 10;
+constexpr int64_t kHeadroom = 16 << 20;
 
 [[noreturn]] void out_of_memory(int64_t bytes) { fail<MemoryError>("cannot allocate ", bytes, " bytes of memory"); }
 
@@ -38,6 +39,15 @@ void check_host_can_hold(int64_t bytes) {
   if (bytes > capacity) fail<MemoryError>("cannot allocate ", bytes, " bytes: this machine has ", capacity);
 }
 
+void check_headroom() {
+  // A thread's first exception allocates the runtime's record of them, and a failure to do so aborts.
+  [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
+  void* block = mmap(nullptr, kHeadroom, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED)
+    fail<MemoryError>("cannot build more tensors: under ", kHeadroom, " bytes of memory are left");
+  munmap(block, kHeadroom);
+}
+
 HostBuffer::HostBuffer(int64_t bytes) : bytes_(bytes) {
   check_host_can_hold(bytes);
   if (bytes < kMappedBytes) {
@@ -51,6 +61,7 @@ HostBuffer::HostBuffer(int64_t bytes) : bytes_(bytes) {
   void* block = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) out_of_memory(bytes);
   owner_.reset(block, [mapped](void* start) { munmap(start, mapped); });
+  is_mapped_ = true;
   data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<intptr_t>(block), alignment));
 #ifdef MADV_HUGEPAGE
   madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
@@ -67,6 +78,8 @@ void HostBuffer::write(int64_t offset, const void* source, int64_t bytes) {
 void HostBuffer::read(int64_t offset, void* destination, int64_t bytes) const {
   if (bytes) std::memcpy(destination, data_ + offset, bytes);
 }
+
+bool HostBuffer::discard() { return is_mapped_ && madvise(data_, bytes_, MADV_DONTNEED) == 0; }
 
 void HostBuffer::clear() {
   if (bytes_) std::memset(data_, 0, bytes_);

@@ -16,14 +16,19 @@ class HostBuffer : public Buffer {
   void write(int64_t offset, const void* source, int64_t bytes) override;
   void read(int64_t offset, void* destination, int64_t bytes) const override;
   void clear() override;
+  bool discard() override;
 
  private:
   std::byte* data_ = nullptr;
   int64_t bytes_;
   std::shared_ptr<void> owner_;
+  bool is_mapped_ = false;
 };
 
 // Throws MemoryError if the machine cannot hold `bytes` at all.
 void check_host_can_hold(int64_t bytes);
+// Throws MemoryError if the process is close to its limit on memory. A program that stops there can still unwind, and
+// one that goes on to the last byte may be aborted by whichever library asks for it.
+void check_headroom();
 
 }  // namespace gradloom

@@ -1,5 +1,7 @@
 #include "gradloom/core/op.h"
 
+#include <algorithm>
+
 #include "gradloom/core/errors.h"
 
 namespace gradloom {
@@ -9,6 +11,10 @@ const Ints& Attrs::list(std::string_view key) const {
     if (name == key) return values;
   }
   fail<std::logic_error>("the op has no attribute ", key);
+}
+
+bool Attrs::has(std::string_view key) const {
+  return std::ranges::any_of(lists, [key](const auto& entry) { return entry.first == key; });
 }
 
 Attrs Attrs::with(std::string_view key, Ints values) const {

@@ -29,6 +29,7 @@ struct Attrs {
 
   const Ints& list(std::string_view key) const;
   int64_t one(std::string_view key) const { return list(key)[0]; }
+  bool has(std::string_view key) const;
   Attrs with(std::string_view key, Ints values) const;
   bool operator==(const Attrs& other) const;
 };
@@ -101,6 +102,9 @@ struct OpDef {
   bool is_random = false;
   // Kernel: calls back into the user's code, so it runs on every run.
   bool is_opaque = false;
+  // Kernel: a run may raise in it, as on an index out of range. The attribute "rechecks" says that a gradient rule
+  // built it over indices which the differentiated op checks too.
+  bool may_fail = false;
   // Identity: gradients treat its value as a constant.
   bool stops_gradient = false;
   // Identity: with inputs (value, target, addend), a run also sets target to scalar * target + addend.

@@ -1,6 +1,7 @@
 #include "gradloom/core/storage.h"
 
 #include <cstring>
+#include <utility>
 
 #include "gradloom/core/errors.h"
 #include "gradloom/core/host_buffer.h"
@@ -54,14 +55,17 @@ std::shared_ptr<Storage> Storage::create(Context& context, DType dtype, const Sh
   return storage;
 }
 
-std::shared_ptr<Storage> Storage::adopt(Context& context, DType dtype, Layout layout, std::shared_ptr<Buffer> buffer) {
+std::shared_ptr<Storage> Storage::adopt(Context& context, DType dtype, Layout layout, std::shared_ptr<Buffer> buffer,
+                                        bool is_constant) {
   check_shape("tensor", layout.shape);
   if (layout.strides.size() != layout.shape.size() || !layout.is_dense()) {
     fail("memory of shape ", show(layout.shape), " and strides ", show(layout.strides), " has gaps or repeats");
   }
   const auto held = context.lock();
   auto storage = std::make_shared<Storage>(context, dtype, std::move(layout), std::move(buffer));
-  storage->share();
+  storage->mark_changed();
+  storage->shared_ = !is_constant;
+  storage->is_constant_ = is_constant;
   context.track(storage);
   return storage;
 }
@@ -106,11 +110,25 @@ void Storage::clear() {
   buffer_->clear();
 }
 
+void Storage::discard() {
+  const auto held = context_.lock();
+  if (shared_ || is_constant_ || !has_value_ || !buffer_->discard()) return;
+  mark_changed();
+  has_value_ = false;
+}
+
+void Storage::mark_changed() {
+  if (is_constant_) fail("a tensor of shape ", show(layout_.shape), " lies in read-only memory, and cannot be written");
+  ++version_;
+  has_value_ = true;
+  if (std::exchange(is_watched_, false)) context_.memos().clear();
+}
+
 void Storage::prefer_order(const Ints& order) {
   const auto held = context_.lock();
-  if (shared_ || buffer_.use_count() > 1 || layout_.is_dense_in(order)) return;
+  if (shared_ || is_constant_ || buffer_.use_count() > 1 || layout_.is_dense_in(order)) return;
   const Layout wanted = Layout::dense(layout_.shape, order);
-  if (version_ > 0) {
+  if (has_value_) {
     const int64_t bytes = byte_size(dtype_, count_);
     HostBuffer before(bytes), after(bytes);
     buffer_->read(0, before.data(), bytes);
@@ -123,6 +141,7 @@ void Storage::prefer_order(const Ints& order) {
 
 std::shared_ptr<Buffer> Storage::share() {
   const auto held = context_.lock();
+  if (is_constant_) return buffer_;
   shared_ = true;
   mark_changed();
   return buffer_;

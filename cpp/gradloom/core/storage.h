@@ -11,8 +11,10 @@ namespace gradloom {
 class Storage final : public Resource {
  public:
   static std::shared_ptr<Storage> create(Context& context, DType dtype, const Shape& shape);
-  // Over memory that others may write. `layout` must be dense.
-  static std::shared_ptr<Storage> adopt(Context& context, DType dtype, Layout layout, std::shared_ptr<Buffer> buffer);
+  // Over memory that belongs to someone else, who may write it at any time or, if `is_constant`, never. Constant
+  // memory, such as a mapped file, is not written from here either. `layout` must be dense.
+  static std::shared_ptr<Storage> adopt(Context& context, DType dtype, Layout layout, std::shared_ptr<Buffer> buffer,
+                                        bool is_constant = false);
   Storage(Context& context, DType dtype, Layout layout, std::shared_ptr<Buffer> buffer);
   ~Storage();
 
@@ -27,15 +29,21 @@ class Storage final : public Resource {
   void write(const void* source, int64_t start, int64_t count);
   void read(void* destination, int64_t start, int64_t count) const;
   void clear();
+  // Frees the memory until the next write, if the backend can. The tensor then has no value.
+  void discard();
 
   // Moves the elements into this axis order, unless a plan or another library holds their address.
   void prefer_order(const Ints& order);
   // Hands the memory to another library, after which a change can no longer be seen from here.
   std::shared_ptr<Buffer> share();
 
-  // Zero until the first write.
+  // Rises with every change.
   uint64_t version() const { return version_; }
-  void mark_changed() { ++version_; }
+  bool has_value() const { return has_value_; }
+  // Comes before every write. Throws if the memory is constant.
+  void mark_changed();
+  // Has the next change clear the context's memos.
+  void watch() { is_watched_ = true; }
   bool is_shared() const { return shared_; }
 
   void release() override { buffer_.reset(); }
@@ -53,7 +61,7 @@ class Storage final : public Resource {
   bool row_major_;
   std::shared_ptr<Buffer> buffer_;
   uint64_t version_ = 0;
-  bool shared_ = false;
+  bool shared_ = false, is_constant_ = false, has_value_ = false, is_watched_ = false;
 };
 
 }  // namespace gradloom

@@ -1,24 +1,40 @@
 #include "gradloom/core/tensor.h"
 
+#include <utility>
+
+#include "gradloom/core/host_buffer.h"
 #include "gradloom/core/node_map.h"
 
 namespace gradloom {
 
+namespace {
+
+// Building this many nodes takes a small part of the headroom.
+constexpr uint64_t kNodesPerCheck = 2048;
+
+// Not nested, as a long chain would overflow the stack, and without allocating, as memory may just have run out.
+struct Deletions {
+  Node* waiting = nullptr;
+  bool is_under_way = false;
+};
+thread_local Deletions deletions;
+thread_local uint64_t nodes_built = 0;
+
+void delete_node(Node* node) {
+  Deletions& own = deletions;
+  node->next_to_delete = std::exchange(own.waiting, node);
+  if (std::exchange(own.is_under_way, true)) return;
+  while (own.waiting) delete std::exchange(own.waiting, own.waiting->next_to_delete);
+  own.is_under_way = false;
+}
+
+}  // namespace
+
 Node::~Node() {
   if (!name.empty()) context->forget_if_dropped(name);
-  // Nested destructors hand their inputs to the outermost one: a long chain would overflow the stack.
-  thread_local Tensors* orphans = nullptr;
-  if (orphans) {
-    for (Tensor& input : inputs) orphans->push_back(std::move(input));
-    return;
+  for (const auto& dependent : dependents) {
+    if (const auto alive = dependent.lock()) alive->release();
   }
-  Tensors pending = std::move(inputs);
-  orphans = &pending;
-  while (!pending.empty()) {
-    const Tensor last = std::move(pending.back());
-    pending.pop_back();
-  }
-  orphans = nullptr;
 }
 
 const Tensor& Tensor::set_name(std::string name) const {
@@ -50,7 +66,8 @@ Tensor source_op(const ContextPtr& context, const OpDef& op, TensorType type, At
   if (!context) fail(op.name, ": no context was given");
   context->check_open();
   check_shape(op.name, type.shape);
-  auto node = std::make_shared<Node>();
+  if (nodes_built++ % kNodesPerCheck == 0) check_headroom();
+  std::shared_ptr<Node> node(new Node, delete_node);
   node->context = context;
   node->op = &op;
   node->attrs = std::move(attrs);
@@ -68,7 +85,9 @@ Tensor apply_op(const OpDef& op, Tensors inputs, Attrs attrs) {
   return result;
 }
 
-Tensors topological_order(const Tensors& roots) {
+Tensors topological_order(const Tensors& roots) { return topological_order(roots, {}); }
+
+Tensors topological_order(const Tensors& roots, const TensorTest& is_end) {
   Tensors order;
   NodeSet seen;
   std::vector<std::pair<const Tensor*, size_t>> path;
@@ -76,7 +95,7 @@ Tensors topological_order(const Tensors& roots) {
     if (seen.insert(root.node())) path.emplace_back(&root, 0);
     while (!path.empty()) {
       auto& [tensor, next] = path.back();
-      if (next == tensor->inputs().size()) {
+      if (next == tensor->inputs().size() || (is_end && is_end(*tensor))) {
         order.push_back(*tensor);
         path.pop_back();
       } else if (const Tensor& input = tensor->input(next++); seen.insert(input.node())) {

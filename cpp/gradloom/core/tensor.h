@@ -1,6 +1,7 @@
 // A tensor is a handle to an immutable node: an op applied to other tensors.
 #pragma once
 
+#include <functional>
 #include <iosfwd>
 
 #include "gradloom/core/context.h"
@@ -18,6 +19,7 @@ class Tensor {
   explicit operator bool() const { return node_ != nullptr; }
   bool is(const Tensor& other) const { return node_ == other.node_; }
   Node* node() const { return node_.get(); }
+  std::weak_ptr<Node> weak() const { return node_; }
 
   const OpDef& op() const;
   bool made_by(const OpDef& definition) const { return &op() == &definition; }
@@ -39,7 +41,6 @@ class Tensor {
   Storage& storage() const;
 
  private:
-  friend struct Node;
   std::shared_ptr<Node> node_;
 };
 
@@ -52,9 +53,13 @@ struct Node {
   uint64_t id = 0;  // Rises in order of creation.
   std::string name;
 
-  std::shared_ptr<Storage> storage;  // Leaves only.
-  Tensor accumulator;                // A parameter's gradient, made on first use.
+  std::shared_ptr<Storage> storage;                 // Leaves only.
+  Tensor accumulator;                               // A parameter's gradient, made on first use.
+  std::vector<std::weak_ptr<Resource>> dependents;  // A parameter's optimizer state, which goes when it does.
   bool trainable = false;
+
+  Tensor memo;  // A constant with this node's value, while the context's Memos keep it.
+  Node* next_to_delete = nullptr;
 
   ~Node();
 };
@@ -77,5 +82,8 @@ void check_same_context(std::string_view op, const Tensor& a, const Tensor& b);
 
 // The roots and all that they depend on, each after its inputs.
 Tensors topological_order(const Tensors& roots);
+using TensorTest = std::function<bool(const Tensor&)>;
+// The same, without what lies only behind tensors for which `is_end` holds.
+Tensors topological_order(const Tensors& roots, const TensorTest& is_end);
 
 }  // namespace gradloom

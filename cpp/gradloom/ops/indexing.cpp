@@ -17,9 +17,8 @@ Shape three_axes(const Shape& shape, int64_t axis) {
 
 Tensor in_three_axes(const Tensor& x, int64_t axis) { return reshape(x, three_axes(x.shape(), axis)); }
 
-Tensor scatter_into_zeros(const Tensor& updates, const Tensor& indices, int64_t size, int64_t wraps) {
-  return apply_op(kScatterAdd, {astype(updates, accumulator_of(updates.dtype())), indices},
-                  {{{"wraps", {wraps}}, {"size", {size}}}});
+Tensor scatter_into_zeros(const Tensor& updates, const Tensor& indices, int64_t size, const Attrs& attrs) {
+  return apply_op(kScatterAdd, {astype(updates, accumulator_of(updates.dtype())), indices}, attrs.with("size", {size}));
 }
 
 Tensor take_checked(std::string_view op, const Tensor& x, const Tensor& indices, int64_t axis, bool wraps) {
@@ -59,16 +58,17 @@ Tensor keep_triangle(std::string_view op, const Tensor& x, int64_t k, std::strin
 
 }  // namespace
 
-const OpDef kGather{.name = "gather",
-                    .infer = [](const OpDef&, const Tensors& inputs,
-                                const Attrs&) { return TensorType{inputs[0].dtype(), inputs[1].shape()}; },
-                    .gradient =
-                        [](const Tensor& y, const Tensor& g) {
-                          return Tensors{scatter_into_zeros(g, y.input(1), y.input(0).size(1), y.attrs().one("wraps")),
-                                         {}};
-                        },
-                    .input_arrangements = {Arrangement::RowMajor, Arrangement::Strided},
-                    .batching = Batching::Independent};
+const OpDef kGather{
+    .name = "gather",
+    .infer = [](const OpDef&, const Tensors& inputs,
+                const Attrs&) { return TensorType{inputs[0].dtype(), inputs[1].shape()}; },
+    .gradient =
+        [](const Tensor& y, const Tensor& g) {
+          return Tensors{scatter_into_zeros(g, y.input(1), y.input(0).size(1), y.attrs().with("rechecks", {})), {}};
+        },
+    .input_arrangements = {Arrangement::RowMajor, Arrangement::Strided},
+    .batching = Batching::Independent,
+    .may_fail = true};
 
 const OpDef kScatterAdd{
     .name = "scatter_add",
@@ -78,10 +78,12 @@ const OpDef kScatterAdd{
         },
     .gradient =
         [](const Tensor& y, const Tensor& g) {
-          return Tensors{apply_op(kGather, {g, y.input(1)}, {{{"wraps", y.attrs().list("wraps")}}}), {}};
+          return Tensors{apply_op(kGather, {g, y.input(1)}, {{{"wraps", y.attrs().list("wraps")}, {"rechecks", {}}}}),
+                         {}};
         },
     .input_arrangements = {Arrangement::RowMajor, Arrangement::Strided},
-    .batching = Batching::Independent};
+    .batching = Batching::Independent,
+    .may_fail = true};
 
 Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {
   return take_checked("take", x, indices, axis, true);
@@ -106,7 +108,7 @@ Tensor scatter_add(const Tensor& x, const Tensor& indices, const Tensor& updates
     fail("scatter_add: the indices ", indices, " and updates ", updates, " do not fit ", x, " along axis ", axis);
   }
   const Tensor sums = scatter_into_zeros(in_three_axes(broadcast_to(updates, shape), axis),
-                                         index_operand(indices, shape, axis), x.size(axis), 1);
+                                         index_operand(indices, shape, axis), x.size(axis), {{{"wraps", {1}}}});
   return astype(x + reshape(sums, x.shape()), promote(x.dtype(), updates.dtype()));
 }
 

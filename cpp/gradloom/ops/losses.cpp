@@ -56,7 +56,8 @@ const OpDef kLabelLoss{.name = "label_loss",
                        .infer = [](const OpDef&, const Tensors& inputs,
                                    const Attrs&) { return TensorType{DType::Float32, inputs[1].shape()}; },
                        .gradient = label_loss_gradient,
-                       .batching = Batching::Independent};
+                       .batching = Batching::Independent,
+                       .may_fail = true};
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& class_weight, int64_t ignore_index,
                      const std::string& reduction, double smoothing) {

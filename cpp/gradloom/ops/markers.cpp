@@ -50,7 +50,8 @@ const OpDef kHostCall{
     .name = "host_call",
     .infer = [](const OpDef&, const Tensors&,
                 const Attrs& attrs) { return TensorType{static_cast<DType>(attrs.one("dtype")), attrs.list("shape")}; },
-    .is_opaque = true};
+    .is_opaque = true,
+    .may_fail = true};
 
 Tensor stop_gradient(const Tensor& x) { return apply_op(kStopGradient, {x}); }
 

@@ -61,9 +61,9 @@ Tensor arange(const ContextPtr& context, Scalar start, Scalar stop, Scalar step,
 }
 
 Tensor random_uniform(const ContextPtr& context, const Shape& shape) {
-  // Streams only have to differ here: compiling a graph numbers them from zero, in this order.
-  static std::atomic<int64_t> streams = 0;
-  return apply_op(kRandom, {context->random_state()}, {{{"shape", shape}, {"stream", {streams++}}}});
+  // Planning a graph numbers its streams anew, from zero and in this order.
+  return apply_op(kRandom, {context->random_state()},
+                  {{{"shape", shape}, {"stream", {context->next_random_stream()}}}});
 }
 
 std::optional<Scalar> literal_value(const Tensor& tensor) {

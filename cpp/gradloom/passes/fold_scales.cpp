@@ -43,9 +43,10 @@ class ScaleFolder {
            tensor.count() == tensor.size(-3);
   }
 
+  // Not into 16-bit weights, which would then be kept as float32 too.
   bool is_foldable(const Tensor& product, const Tensor& result) const {
     return product.op().scales_with_filters && product.type() == result.type() && uses_.at(product.node()) == 1 &&
-           invariant_.contains(product.input(1).node());
+           invariant_.contains(product.input(1).node()) && !product.input(1).made_by(kCast);
   }
 
   static Tensor with_scaled_filters(const Tensor& product, const Tensor& scale) {

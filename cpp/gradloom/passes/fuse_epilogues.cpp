@@ -8,14 +8,14 @@ namespace gradloom {
 namespace {
 
 // The product's output as a matrix in memory.
-Shape rows_and_columns(const Step& product) {
+Shape rows_and_columns(const KernelStep& product) {
   const Layout& layout = product.outputs[0].layout;
-  const int64_t columns = layout.shape[order_of(product.kernel->output_arrangement, layout.rank()).back()];
+  const int64_t columns = layout.shape[order_of(product.op->output_arrangement, layout.rank()).back()];
   return {layout.count() / columns, columns};
 }
 
 // `product` with `map` as its epilogue, if the map reads each of its results once and overwrites none of its inputs.
-std::optional<Step> with_epilogue(Step product, Step map, int tile_buffer, bool is_needed_later) {
+std::optional<KernelStep> with_epilogue(KernelStep product, MapStep map, int tile_buffer, bool is_needed_later) {
   const int buffer = product.outputs[0].buffer;
   const Layout tile = Layout::row_major(rows_and_columns(product));
   if (element_count(map.shape()) != tile.count()) return std::nullopt;
@@ -37,86 +37,91 @@ std::optional<Step> with_epilogue(Step product, Step map, int tile_buffer, bool 
   }
   product.outputs[0].buffer = tile_buffer;
   if (!map.name.empty()) product.name = map.name;
-  product.epilogue = std::make_shared<Step>(std::move(map));
+  product.epilogue = std::move(map);
   return product;
 }
 
-int replaceable_buffer(const Schedule& schedule, const Step& product, int input) {
+int replaceable_buffer(const Schedule& schedule, const KernelStep& product, int input) {
   if (input < 0) return -1;
   const Operand &old = product.epilogue->inputs[input], &output = product.epilogue->outputs[0];
   const bool coincides = old.dtype == output.dtype && old.layout.same_elements(output.layout) &&
                          schedule.covers_buffer(old) && schedule.covers_buffer(output);
-  return coincides && std::ranges::count(product.reads(), old.buffer) == 1 ? old.buffer : -1;
+  return coincides && std::ranges::count(Step(product).reads(), old.buffer) == 1 ? old.buffer : -1;
 }
 
-// For each step, the index of its sliced run, or -1.
-std::vector<int> runs_of_steps(const Schedule& schedule) {
-  std::vector<int> runs(schedule.steps.size(), -1);
-  for (size_t i = 0; i < schedule.sliced_runs.size(); ++i) {
-    std::fill_n(runs.begin() + schedule.sliced_runs[i].first, schedule.sliced_runs[i].count, static_cast<int>(i));
-  }
-  return runs;
-}
-
-// In a sliced run, the epilogue's rows are cut with the batch.
-void cut_rows(Step& epilogue) {
+// In a region, the epilogue's rows are cut with the batch.
+void cut_rows(MapStep& epilogue) {
   for (auto* operands : {&epilogue.inputs, &epilogue.outputs}) {
     for (Operand& operand : *operands) operand.batch_axis = 0;
   }
 }
 
-void drop_emptied_steps(Schedule& schedule) {
-  std::vector<size_t> kept_before{0};
-  for (const Step& step : schedule.steps) kept_before.push_back(kept_before.back() + !step.outputs.empty());
-  for (SlicedRun& run : schedule.sliced_runs) {
-    run.count = kept_before[run.first + run.count] - kept_before[run.first];
-    run.first = kept_before[run.first];
+// A map or a kernel, and the list that it stands in.
+struct Placed {
+  Step* step;
+  const Steps* list;
+};
+
+void list_steps(Steps& steps, std::vector<Placed>& all) {
+  for (Step& step : steps) {
+    if (auto* region = step.as<Region>())
+      list_steps(region->steps, all);
+    else
+      all.push_back({&step, &steps});
   }
-  std::erase_if(schedule.steps, [](const Step& step) { return step.outputs.empty(); });
+}
+
+void drop_emptied_steps(Steps& steps) {
+  for (Step& step : steps) {
+    if (auto* region = step.as<Region>()) drop_emptied_steps(region->steps);
+  }
+  std::erase_if(steps, [](const Step& step) { return step.computation() && step.computation()->outputs.empty(); });
 }
 
 }  // namespace
 
 void fuse_epilogues(Schedule& schedule, const Target& target) {
   if (!target.takes_epilogue) return;
-  auto& steps = schedule.steps;
-  const std::vector<int> run_of = runs_of_steps(schedule);
+  std::vector<Placed> all;
+  list_steps(schedule.setup, all);
+  list_steps(schedule.steps, all);
   const size_t buffer_count = schedule.buffers.size();
   std::vector<int> first_reader(buffer_count, -1), last_reader(buffer_count, -1), last_writer(buffer_count, -1);
-  for (int position = 0; position < std::ssize(steps); ++position) {
-    for (int buffer : steps[position].reads()) {
+  for (int position = 0; position < std::ssize(all); ++position) {
+    for (int buffer : all[position].step->reads()) {
       if (first_reader[buffer] < 0) first_reader[buffer] = position;
       last_reader[buffer] = position;
     }
-    for (int buffer : steps[position].writes()) last_writer[buffer] = position;
+    for (int buffer : all[position].step->writes()) last_writer[buffer] = position;
   }
   // Last product first: of two that meet in one map, as at a residual sum, the later one has less far to move.
-  for (int position = static_cast<int>(steps.size()) - 1; position >= 0; --position) {
-    const Step& product = steps[position];
-    if (product.is_map() || !product.kernel->is_product || product.sums_over_batch) continue;
-    const int buffer = product.outputs[0].buffer, home = first_reader[buffer];
-    if (home < 0 || steps[home].outputs.empty() || !steps[home].is_map() || steps[home].reduces() ||
-        run_of[home] != run_of[position] || steps[home].is_setup != product.is_setup)
-      continue;
+  for (int position = static_cast<int>(all.size()) - 1; position >= 0; --position) {
+    const auto [step, list] = all[position];
+    const KernelStep* product = step->product();
+    if (!product || product->sums_over_batch) continue;
+    const int buffer = product->outputs[0].buffer, home = first_reader[buffer];
+    const MapStep* map = home < 0 || all[home].list != list ? nullptr : all[home].step->as<MapStep>();
+    if (!map || map->outputs.empty() || map->reduces()) continue;
     const auto is_replaced_on_the_way = [&](int input) {
       return last_writer[input] > position && last_writer[input] < home;
     };
-    if (std::ranges::any_of(product.reads(), is_replaced_on_the_way)) continue;
+    if (std::ranges::any_of(step->reads(), is_replaced_on_the_way)) continue;
     const bool is_needed_later = last_reader[buffer] > home || schedule.buffers[buffer].is_output;
-    auto fused = with_epilogue(product, steps[home], static_cast<int>(schedule.buffers.size()), is_needed_later);
+    auto fused = with_epilogue(*product, *map, static_cast<int>(schedule.buffers.size()), is_needed_later);
     if (!fused || !target.takes_epilogue(*fused)) continue;
-    if (run_of[home] >= 0)
+    if (product->inputs[0].batch_axis >= 0)
       cut_rows(*fused->epilogue);
     else if (target.replaceable_input)
       fused->replaceable = replaceable_buffer(schedule, *fused, target.replaceable_input(*fused));
     schedule.buffers.push_back(
-        {.place = Place::Tile, .bytes = byte_size(DType::Float32, product.outputs[0].layout.count())});
+        {.place = Place::Tile, .bytes = byte_size(DType::Float32, product->outputs[0].layout.count())});
     // The product now reads its inputs later.
-    for (int input : product.reads()) last_reader[input] = std::max(last_reader[input], home);
-    steps[home] = std::move(*fused);
-    steps[position] = {};
+    for (int input : step->reads()) last_reader[input] = std::max(last_reader[input], home);
+    *all[home].step = std::move(*fused);
+    *step = MapStep();
   }
-  drop_emptied_steps(schedule);
+  drop_emptied_steps(schedule.setup);
+  drop_emptied_steps(schedule.steps);
 }
 
 }  // namespace gradloom

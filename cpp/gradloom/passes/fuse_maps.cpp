@@ -14,7 +14,8 @@ constexpr int64_t kSmallMap = 4096;
 bool is_same(const Operand& a, const Operand& b) { return a.buffer == b.buffer && a.layout.same_elements(b.layout); }
 
 // Gives both maps one shape, in which they meet the elements of a buffer that they share at the same index.
-bool align_on(Step& first, const std::vector<Operand>& of_first, Step& second, const std::vector<Operand>& of_second) {
+bool align_on(MapStep& first, const std::vector<Operand>& of_first, MapStep& second,
+              const std::vector<Operand>& of_second) {
   for (const Operand& early : of_first) {
     const auto late = std::ranges::find(of_second, early.buffer, &Operand::buffer);
     if (late == of_second.end()) continue;
@@ -27,11 +28,11 @@ bool align_on(Step& first, const std::vector<Operand>& of_first, Step& second, c
 }
 
 // The second map reads what the first makes, or replaces what it reads.
-bool align(Step& first, Step& second) {
+bool align(MapStep& first, MapStep& second) {
   return align_on(first, first.outputs, second, second.inputs) || align_on(first, first.inputs, second, second.outputs);
 }
 
-std::optional<std::vector<bool>> folded_axes(const Step& map) {
+std::optional<std::vector<bool>> folded_axes(const MapStep& map) {
   const auto found = std::ranges::find_if(map.results, [](const Result& result) { return result.combine != nullptr; });
   if (found == map.results.end()) return std::nullopt;
   const Layout& layout = map.outputs[found - map.results.begin()].layout;
@@ -42,7 +43,7 @@ std::optional<std::vector<bool>> folded_axes(const Step& map) {
 }
 
 // Whether `writer` stores, in memory that `reader` loads, anything but the very element that is loaded.
-bool crosses(const Step& writer, const Step& reader) {
+bool crosses(const MapStep& writer, const MapStep& reader) {
   for (size_t i = 0; i < writer.outputs.size(); ++i) {
     for (const Operand& input : reader.inputs) {
       if (input.buffer == writer.outputs[i].buffer && (writer.results[i].combine || !is_same(input, writer.outputs[i])))
@@ -52,7 +53,7 @@ bool crosses(const Step& writer, const Step& reader) {
   return false;
 }
 
-int append(Step& map, Instruction instruction) {
+int append(MapStep& map, Instruction instruction) {
   const auto known = std::ranges::find_if(map.code, [&](const Instruction& other) {
     return other.kind == instruction.kind && other.dtype == instruction.dtype && other.op == instruction.op &&
            other.args == instruction.args && other.constant.same_bits(instruction.constant);
@@ -62,11 +63,13 @@ int append(Step& map, Instruction instruction) {
   return static_cast<int>(map.code.size()) - 1;
 }
 
+// Counts, for each buffer, the operands that read it.
+using Readers = std::vector<int>;
+
 class Fusion {
  public:
-  explicit Fusion(Schedule& schedule) : schedule_(schedule), steps_(schedule.steps), readers_(schedule.buffers.size()) {
-    for (const Step& step : steps_) count_reads(step, 1);
-  }
+  Fusion(const Schedule& schedule, Steps& steps, Readers& readers)
+      : schedule_(schedule), steps_(steps), readers_(readers) {}
 
   // Moves producers down into their consumer, wherever nothing in between needs them.
   void sink() {
@@ -76,8 +79,7 @@ class Fusion {
       std::ranges::sort(producers, std::greater());
       producers.erase(std::unique(producers.begin(), producers.end()), producers.end());
       for (int producer : producers) {
-        if (producer >= 0 && steps_[producer].is_map() && last_conflict(steps_[producer]) <= producer)
-          join(producer, position, position);
+        if (map_at(producer) && last_conflict(*map_at(producer)) <= producer) join(producer, position, position);
       }
       return position;
     });
@@ -86,50 +88,55 @@ class Fusion {
   // Moves up into their producer the copies, sums and small maps that had to wait for other consumers.
   void raise() {
     for_each_map([&](int position) {
-      const Step& map = steps_[position];
+      const MapStep& map = *map_at(position);
       const bool is_copy = map.code.size() == 1;
       if (!is_copy && !(map.reduces() && map.outputs.size() == 1) && element_count(map.shape()) > kSmallMap)
         return position;
       const int producer = last_conflict(map);
-      return producer >= 0 && steps_[producer].is_map() && join(producer, position, producer) ? producer : position;
+      if (producer < last_fallible_ && schedule_.writes_leaf(steps_[position])) return position;
+      return map_at(producer) && join(producer, position, producer) ? producer : position;
     });
   }
 
  private:
+  MapStep* map_at(int position) const { return position < 0 ? nullptr : steps_[position].as<MapStep>(); }
+
   // `visit` returns where the map has gone.
   template <class Visit>
   void for_each_map(Visit visit) {
     last_read_.assign(readers_.size(), -1);
     last_write_.assign(readers_.size(), -1);
+    last_fallible_ = -1;
     for (int position = 0; position < std::ssize(steps_); ++position) {
-      const int home = steps_[position].is_map() ? visit(position) : position;
+      const auto* kernel = steps_[position].as<KernelStep>();
+      if (kernel && kernel->op->may_fail) last_fallible_ = position;
+      const int home = kernel ? position : visit(position);
       for (int buffer : steps_[home].reads()) last_read_[buffer] = std::max(last_read_[buffer], home);
       for (int buffer : steps_[home].writes()) last_write_[buffer] = std::max(last_write_[buffer], home);
     }
-    std::erase_if(steps_, [](const Step& step) { return step.outputs.empty(); });
+    std::erase_if(steps_, [](const Step& step) { return step.computation()->outputs.empty(); });
   }
 
   // The last step so far that `step` cannot pass.
-  int last_conflict(const Step& step) const {
+  int last_conflict(const MapStep& step) const {
     int last = -1;
     for (const Operand& input : step.inputs) last = std::max(last, last_write_[input.buffer]);
     for (const Operand& output : step.outputs) last = std::max(last, last_read_[output.buffer]);
     return last;
   }
 
-  void count_reads(const Step& step, int change) {
+  void count_reads(const MapStep& step, int change) {
     for (const Operand& input : step.inputs) readers_[input.buffer] += change;
   }
 
   bool join(int first, int second, int home) {
-    const Step &early = steps_[first], &late = steps_[second];
-    if (early.outputs.empty() || early.is_setup != late.is_setup ||
-        element_count(early.shape()) != element_count(late.shape()) ||
+    const MapStep &early = *map_at(first), &late = *map_at(second);
+    if (early.outputs.empty() || element_count(early.shape()) != element_count(late.shape()) ||
         early.code.size() + late.code.size() > kMaxInstructions ||
         early.inputs.size() + early.outputs.size() + late.inputs.size() + late.outputs.size() > kMaxOperands) {
       return false;
     }
-    Step joined = early, consumer = late;
+    MapStep joined = early, consumer = late;
     if (!align(joined, consumer) || crosses(joined, consumer) || crosses(consumer, joined)) return false;
     if (const auto a = folded_axes(joined), b = folded_axes(consumer); a && b && a != b) return false;
     count_reads(joined, -1);
@@ -137,12 +144,12 @@ class Fusion {
     absorb(joined, consumer);
     count_reads(joined, 1);
     drop_unread_outputs(joined);
-    steps_[first] = steps_[second] = {};
-    steps_[home] = std::move(joined);
+    *map_at(first) = *map_at(second) = {};
+    *map_at(home) = std::move(joined);
     return true;
   }
 
-  static int load(Step& map, const Operand& input, size_t own_outputs) {
+  static int load(MapStep& map, const Operand& input, size_t own_outputs) {
     for (size_t i = 0; i < own_outputs; ++i) {
       if (is_same(map.outputs[i], input)) return map.results[i].value;
     }
@@ -152,7 +159,7 @@ class Fusion {
     return append(map, {Instruction::Kind::Load, input.dtype, {static_cast<int>(index)}});
   }
 
-  static void absorb(Step& map, const Step& consumer) {
+  static void absorb(MapStep& map, const MapStep& consumer) {
     Indices values;
     for (Instruction instruction : consumer.code) {
       if (instruction.kind == Instruction::Kind::Load) {
@@ -168,7 +175,7 @@ class Fusion {
     if (!consumer.name.empty()) map.name = consumer.name;
   }
 
-  void drop_unread_outputs(Step& map) const {
+  void drop_unread_outputs(MapStep& map) const {
     for (size_t i = map.outputs.size(); i-- > 0;) {
       const int buffer = map.outputs[i].buffer;
       if (readers_[buffer] > 0 || schedule_.buffers[buffer].is_output || schedule_.buffers[buffer].place == Place::Leaf)
@@ -178,19 +185,29 @@ class Fusion {
     }
   }
 
-  Schedule& schedule_;
-  std::vector<Step>& steps_;
-  std::vector<int> readers_, last_read_, last_write_;
+  const Schedule& schedule_;
+  Steps& steps_;
+  Readers& readers_;
+  std::vector<int> last_read_, last_write_;
+  int last_fallible_ = -1;
 };
 
 }  // namespace
 
 void fuse_maps(Schedule& schedule) {
-  Fusion fusion(schedule);
-  fusion.sink();
-  fusion.raise();
-  for (Step& step : schedule.steps) {
-    if (step.is_map()) normalize_map(step);
+  Readers readers(schedule.buffers.size());
+  for (const Steps* steps : {&schedule.setup, &schedule.steps}) {
+    for (const Step& step : *steps) {
+      for (int buffer : step.reads()) ++readers[buffer];
+    }
+  }
+  for (Steps* steps : {&schedule.setup, &schedule.steps}) {
+    Fusion fusion(schedule, *steps, readers);
+    fusion.sink();
+    fusion.raise();
+    for (Step& step : *steps) {
+      if (auto* map = step.as<MapStep>()) normalize_map(*map);
+    }
   }
 }
 

@@ -37,7 +37,7 @@ bool is_arranged(const Layout& layout, Arrangement arrangement) {
 
 class Lowering {
  public:
-  explicit Lowering(const Graph& graph) : is_invariant_(invariant_leaves(graph)) {
+  Lowering(const Graph& graph, const Target& target) : target_(target), is_invariant_(invariant_leaves(graph)) {
     const Tensors nodes = topological_order(graph.roots());
     values_.reserve(nodes.size());
     schedule_.steps.reserve(nodes.size());
@@ -51,9 +51,13 @@ class Lowering {
     }
     for (const Tensor& tensor : graph.checked) wanted.push_back(owned_row_major(tensor).buffer);
     for (int buffer : wanted) schedule_.buffers[buffer].is_output = true;
-    for (const Write& write : graph.writes) wanted.push_back(lower_write(write));
+    Indices written;
+    for (const Write& write : graph.writes) written.push_back(lower_write(write));
     number_random_streams();
-    order_steps(schedule_, wanted);
+    // A run that raises changes nothing. A backward graph computes its loss, and that checks what the gradients would.
+    order_steps(schedule_, wanted, written, [&](const KernelStep& kernel) {
+      return kernel.op->may_fail && (graph.checked.empty() || !kernel.attrs.has("rechecks"));
+    });
   }
 
   Schedule take() { return std::move(schedule_); }
@@ -63,9 +67,9 @@ class Lowering {
 
   // A filter is stored the way that convolutions read it, so training never has to rearrange it.
   static void arrange_weights(const Tensor& node) {
-    if (node.op().input_arrangements[1] == Arrangement::Filter && node.input(1).op().kind == OpKind::Leaf) {
-      node.input(1).storage().prefer_order(order_of(Arrangement::Filter, 4));
-    }
+    if (node.op().input_arrangements[1] != Arrangement::Filter) return;
+    const Tensor& filter = node.input(1).made_by(kCast) ? node.input(1).input(0) : node.input(1);
+    if (filter.op().kind == OpKind::Leaf) filter.storage().prefer_order(order_of(Arrangement::Filter, 4));
   }
 
   Operand leaf_operand(const Tensor& leaf) {
@@ -86,11 +90,12 @@ class Lowering {
   }
 
   void emit(Step step) {
-    if (step.outputs[0].layout.count() > 0) schedule_.steps.push_back(std::move(step));
+    const auto has_elements = [](const Operand& output) { return output.layout.count() > 0; };
+    if (std::ranges::any_of(step.computation()->outputs, has_elements)) schedule_.steps.push_back(std::move(step));
   }
 
   // Appends the instruction that fetches `value`, broadcast to the step's shape.
-  static int fetch(Step& step, const Value& value) {
+  static int fetch(MapStep& step, const Value& value) {
     const Operand& operand = value.operand;
     if (value.literal) {
       step.code.push_back({.kind = Instruction::Kind::Constant, .dtype = operand.dtype, .constant = *value.literal});
@@ -102,7 +107,7 @@ class Lowering {
   }
 
   Operand store(const Value& value, const Operand& destination) {
-    Step step{.outputs = {destination}};
+    MapStep step{{.outputs = {destination}}};
     step.results = {{fetch(step, value)}};
     emit(std::move(step));
     return destination;
@@ -153,15 +158,37 @@ class Lowering {
 
   Operand lower_elementwise(const Tensor& node) {
     const Operand result = new_operand(node.type(), preferred_order(node));
-    Step step{.outputs = {result}, .name = node.name()};
+    MapStep step{{.outputs = {result}, .name = node.name()}};
     step.inputs.reserve(node.inputs().size());
     step.code.reserve(node.inputs().size() + 1);
     Instruction instruction{.kind = Instruction::Kind::Apply, .dtype = node.dtype(), .op = &node.op()};
     for (const Tensor& input : node.inputs()) instruction.args.push_back(fetch(step, value_of(input)));
     step.results = {{static_cast<int>(step.code.size())}};
     step.code.push_back(std::move(instruction));
+    if (node.made_by(kCast)) note_widening(step);
     emit(std::move(step));
     return result;
+  }
+
+  void note_widening(const MapStep& cast) {
+    if (cast.inputs.empty()) return;
+    const Operand &source = cast.inputs[0], &result = cast.outputs[0];
+    Layout from_start = source.layout;
+    from_start.offset = 0;
+    if (is_float(source.dtype) && result.dtype == DType::Float32 && from_start.same_elements(result.layout))
+      widened_from_.emplace(result.buffer, source);
+  }
+
+  // Lets a product read 16-bit inputs as they are stored, so that their float32 copies may never be made.
+  void skip_widening(KernelStep& product) const {
+    for (auto input = product.inputs.rbegin(); input != product.inputs.rend(); ++input) {
+      const auto found = widened_from_.find(input->buffer);
+      if (found == widened_from_.end()) continue;
+      const Operand wide = *input, &narrow = found->second;
+      *input = {narrow.buffer, narrow.dtype, wide.layout};
+      input->layout.offset += narrow.layout.offset;
+      if (!target_.takes_narrow_inputs(product)) *input = wide;
+    }
   }
 
   Operand lower_reduction(const Tensor& node) {
@@ -169,7 +196,8 @@ class Lowering {
     const Operand result = new_operand(node.type(), preferred_order(node));
     const Value neutral = constant(Scalar::of_real(node.op().neutral), node.dtype());
     if (input.count() == 0) return store(neutral, result);
-    Step step{.outputs = {{result.buffer, result.dtype, result.layout.broadcast(input.shape())}}, .name = node.name()};
+    MapStep step{
+        {.outputs = {{result.buffer, result.dtype, result.layout.broadcast(input.shape())}}, .name = node.name()}};
     step.results = {{fetch(step, value_of(input)), &elementwise_op(node.op().combine), *neutral.literal}};
     emit(std::move(step));
     return result;
@@ -207,9 +235,10 @@ class Lowering {
     const Operand result = new_operand(node.type(), order_of(op.output_arrangement, node.rank()));
     if (op.is_product && (node.input(0).count() == 0 || node.input(1).count() == 0))
       return store(constant({}, node.dtype()), result);
-    Step step{.kernel = &op, .attrs = node.attrs(), .outputs = {result}, .name = node.name()};
+    KernelStep step{{.outputs = {result}, .name = node.name()}, &op, node.attrs()};
     for (size_t i = 0; i < node.inputs().size(); ++i)
       step.inputs.push_back(arranged(node.input(i), op.input_arrangements[i > 0]));
+    if (op.is_product && target_.takes_narrow_inputs) skip_widening(step);
     emit(std::move(step));
     return result;
   }
@@ -238,25 +267,30 @@ class Lowering {
     return store(value, leaf_operand(write.target)).buffer;
   }
 
-  // A graph then draws the same numbers whatever else the process has built.
+  // A graph then draws the same numbers whatever else the context has built. A negative stream is final.
   void number_random_streams() {
-    std::map<int64_t, Step*> by_creation;
+    std::map<int64_t, KernelStep*> by_creation;
     for (Step& step : schedule_.steps) {
-      if (step.kernel && step.kernel->is_random) by_creation[step.attrs.one("stream")] = &step;
+      auto* kernel = step.as<KernelStep>();
+      if (kernel && kernel->op->is_random && kernel->attrs.one("stream") >= 0)
+        by_creation[kernel->attrs.one("stream")] = kernel;
     }
     int64_t stream = 0;
     for (const auto& [created, step] : by_creation) step->attrs = step->attrs.with("stream", {stream++});
   }
 
-  std::function<bool(const Tensor&)> is_invariant_;
+  const Target& target_;
+  TensorTest is_invariant_;
   Schedule schedule_;
   NodeMap<Value> values_;
   std::unordered_map<const Storage*, int> leaf_buffers_;
   std::map<std::pair<const Node*, Ints>, Operand> copies_;
+  // By buffer: the 16-bit elements that it is a float32 copy of, in the same order.
+  std::unordered_map<int, Operand> widened_from_;
 };
 
 }  // namespace
 
-Schedule lower(const Graph& graph) { return Lowering(graph).take(); }
+Schedule lower(const Graph& graph, const Target& target) { return Lowering(graph, target).take(); }
 
 }  // namespace gradloom

@@ -5,7 +5,7 @@
 namespace gradloom {
 namespace {
 
-std::vector<Layout*> layouts_of(Step& map) {
+std::vector<Layout*> layouts_of(MapStep& map) {
   std::vector<Layout*> layouts;
   for (Operand& operand : map.outputs) layouts.push_back(&operand.layout);
   for (Operand& operand : map.inputs) layouts.push_back(&operand.layout);
@@ -14,12 +14,12 @@ std::vector<Layout*> layouts_of(Step& map) {
 
 }  // namespace
 
-void permute_map(Step& map, const Ints& axes) {
+void permute_map(MapStep& map, const Ints& axes) {
   if (std::ranges::is_sorted(axes)) return;
   for (Layout* layout : layouts_of(map)) *layout = layout->permute(axes);
 }
 
-bool reshape_map(Step& map, const Shape& shape) {
+bool reshape_map(MapStep& map, const Shape& shape) {
   if (map.shape() == shape) return true;
   const auto layouts = layouts_of(map);
   std::vector<Layout> reshaped;
@@ -32,7 +32,7 @@ bool reshape_map(Step& map, const Shape& shape) {
   return true;
 }
 
-void normalize_map(Step& map) {
+void normalize_map(MapStep& map) {
   const auto layouts = layouts_of(map);
   const auto leader = std::ranges::find_if(layouts, [](const Layout* layout) { return !layout->repeats_elements(); });
   if (leader != layouts.end()) permute_map(map, (*leader)->order());

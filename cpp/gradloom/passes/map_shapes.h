@@ -5,10 +5,10 @@
 
 namespace gradloom {
 
-void permute_map(Step& map, const Ints& axes);
+void permute_map(MapStep& map, const Ints& axes);
 // Leaves the map as it is, and returns false, if an operand's strides do not allow the shape.
-bool reshape_map(Step& map, const Shape& shape);
+bool reshape_map(MapStep& map, const Shape& shape);
 // Puts the axes in the order of memory and joins those that every operand allows. At least one axis remains.
-void normalize_map(Step& map);
+void normalize_map(MapStep& map);
 
 }  // namespace gradloom

@@ -32,7 +32,8 @@ Indices depth_first(const Lists& needs, const Indices& wanted, int step_count) {
 
 }  // namespace
 
-void order_steps(Schedule& schedule, const Indices& wanted) {
+void order_steps(Schedule& schedule, const Indices& results, const Indices& written,
+                 const std::function<bool(const KernelStep&)>& may_fail) {
   const int step_count = static_cast<int>(schedule.steps.size());
   const auto is_leaf = [&](int buffer) { return schedule.buffers[buffer].place == Place::Leaf; };
   Lists needs(step_count + schedule.buffers.size());
@@ -42,14 +43,19 @@ void order_steps(Schedule& schedule, const Indices& wanted) {
       if (!is_leaf(buffer)) needs[step].push_back(step_count + buffer);
     }
   }
-  // Only live readers hold up a write.
+  // Only live steps hold up a write.
+  Indices wanted = results, checks;
+  wanted.insert(wanted.end(), written);
   for (int reader : depth_first(needs, wanted, step_count)) {
+    if (const auto* kernel = schedule.steps[reader].as<KernelStep>(); kernel && may_fail(*kernel))
+      checks.push_back(kernel->outputs[0].buffer);
     for (int buffer : schedule.steps[reader].reads()) {
       if (is_leaf(buffer) && !needs[step_count + buffer].empty())
         needs[needs[step_count + buffer][0]].push_back(reader);
     }
   }
-  std::vector<Step> ordered;
+  wanted.insert(wanted.begin() + results.size(), checks);
+  Steps ordered;
   ordered.reserve(step_count);
   for (int step : depth_first(needs, wanted, step_count)) ordered.push_back(std::move(schedule.steps[step]));
   schedule.steps = std::move(ordered);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gradloom/core/graph.h"
-#include "gradloom/passes/steps.h"
+#include "gradloom/passes/target.h"
 
 namespace gradloom {
 
@@ -17,19 +17,20 @@ Graph fold_scales(const Graph& graph);
 Graph shrink_pool_gradients(const Graph& graph);
 
 // Chooses layouts and makes one step per node. Views become operands, and each write follows its target's readers.
-Schedule lower(const Graph& graph);
-// Marks the steps whose inputs are all invariant. They run once, and again only after such a leaf has changed.
-void mark_setup(Schedule& schedule);
+Schedule lower(const Graph& graph, const Target& target = {});
+// Moves to the setup the steps whose inputs are all invariant, where their results are worth their memory.
+void hoist_setup(Schedule& schedule);
 // Joins maps into larger ones, and drops the buffers between them.
 void fuse_maps(Schedule& schedule);
-// Finds the runs of steps that are independent across the batch.
+// Gathers steps that are independent across the batch into regions.
 void slice_batches(Schedule& schedule, const Target& target);
 // Hands a product the map that follows it.
 void fuse_epilogues(Schedule& schedule, const Target& target);
 // Packs weights in a step of their own where that is done less often than they are used.
 void pack_weights(Schedule& schedule, const Target& target);
-// For a frozen graph: copies, during setup, the parameters and state that the other steps read.
-void snapshot_leaves(Schedule& schedule);
+// Copies, during setup, the leaves that must not change under the run: those that share memory with one that it writes
+// and, in a frozen graph, all parameters and state.
+void snapshot_leaves(Schedule& schedule, bool is_frozen);
 
 // Both throw std::logic_error, naming the pass that left the fault.
 void verify(const Graph& graph, std::string_view after);

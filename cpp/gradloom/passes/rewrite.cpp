@@ -8,9 +8,13 @@
 
 namespace gradloom {
 
-Graph rewritten(const Graph& graph, const Rewrite& rewrite) {
+Graph rewritten(const Graph& graph, const Rewrite& rewrite, const TensorTest& is_end) {
   NodeMap<Tensor> replacements;
-  for (const Tensor& original : topological_order(graph.roots())) {
+  for (const Tensor& original : topological_order(graph.roots(), is_end)) {
+    if (is_end && is_end(original)) {
+      replacements[original.node()] = rewrite(original, original);
+      continue;
+    }
     Tensors inputs;
     inputs.reserve(original.inputs().size());
     for (const Tensor& input : original.inputs()) inputs.push_back(replacements.at(input.node()));
@@ -28,7 +32,7 @@ Graph rewritten(const Graph& graph, const Rewrite& rewrite) {
   return result;
 }
 
-std::function<bool(const Tensor&)> invariant_leaves(const Graph& graph) {
+TensorTest invariant_leaves(const Graph& graph) {
   std::unordered_set<const Storage*> written;
   for (const Write& write : graph.writes) written.insert(&write.target.storage());
   return [written = std::move(written)](const Tensor& leaf) {

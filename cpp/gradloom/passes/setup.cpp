@@ -1,47 +1,59 @@
 #include <algorithm>
 
-#include "gradloom/core/leaves.h"
 #include "gradloom/passes/passes.h"
 
 namespace gradloom {
+namespace {
 
-void mark_setup(Schedule& schedule) {
+// A result of up to this size is always worth keeping: computing it on every run would cost a step.
+constexpr int64_t kNegligibleBytes = 256 << 10;
+
+// Marks what depends on invariant leaves alone. Gives for each such buffer the most that it is worth keeping: a result
+// of maps, such as a conversion or a mask, is quickly made again, so it may not outgrow the leaves behind it.
+std::vector<int64_t> mark_invariant_buffers(Schedule& schedule) {
   auto& buffers = schedule.buffers;
-  for (BufferInfo& buffer : buffers) {
-    if (buffer.place != Place::Leaf) buffer.is_invariant = !buffer.is_output;
+  std::vector<int64_t> worth(buffers.size());
+  for (size_t buffer = 0; buffer < buffers.size(); ++buffer) {
+    if (buffers[buffer].place == Place::Leaf)
+      worth[buffer] = buffers[buffer].bytes;
+    else
+      buffers[buffer].is_invariant = !buffers[buffer].is_output;
   }
   for (const Step& step : schedule.steps) {
-    const bool varies = step.kernel && (step.kernel->is_random || step.kernel->is_opaque);
-    if (varies || !std::ranges::all_of(step.reads(), [&](int buffer) { return buffers[buffer].is_invariant; })) {
-      buffers[step.outputs[0].buffer].is_invariant = false;
+    const auto* kernel = step.as<KernelStep>();
+    const Indices reads = step.reads(), writes = step.writes();
+    const auto is_invariant = [&](int buffer) { return buffers[buffer].is_invariant; };
+    const bool varies = (kernel && (kernel->op->is_random || kernel->op->is_opaque)) ||
+                        !std::ranges::all_of(reads, is_invariant) || !std::ranges::all_of(writes, is_invariant);
+    const bool is_costly = kernel ? !reads.empty() : step.as<MapStep>()->reduces();
+    for (int output : writes) {
+      if (varies) buffers[output].is_invariant = false;
+      if (is_costly) worth[output] = kMaxElements;
+      for (int input : reads) worth[output] = std::min(worth[output] + worth[input], kMaxElements);
     }
   }
-  for (Step& step : schedule.steps) step.is_setup = buffers[step.outputs[0].buffer].is_invariant;
+  return worth;
 }
 
-void snapshot_leaves(Schedule& schedule) {
-  std::vector<int> copy_of(schedule.buffers.size(), -1);
-  std::vector<Step> copies;
-  const auto redirect = [&](Operand& operand) {
-    const BufferInfo source = schedule.buffers[operand.buffer];
-    if (source.place != Place::Leaf || !source.is_invariant || source.leaf.made_by(kConstant) || source.bytes == 0)
-      return;
-    if (copy_of[operand.buffer] < 0) {
-      const Layout flat = Layout::row_major({source.leaf.count()});
-      const Operand copy = schedule.new_operand(operand.dtype, flat);
-      copies.push_back(copy_step({operand.buffer, operand.dtype, flat}, copy));
-      copies.back().is_setup = true;
-      copy_of[operand.buffer] = copy.buffer;
-    }
-    operand.buffer = copy_of[operand.buffer];
-  };
-  for (Step& step : schedule.steps) {
-    if (step.is_setup) continue;
-    std::ranges::for_each(step.inputs, redirect);
-    if (step.epilogue) std::ranges::for_each(step.epilogue->inputs, redirect);
+}  // namespace
+
+void hoist_setup(Schedule& schedule) {
+  auto& buffers = schedule.buffers;
+  const std::vector<int64_t> worth = mark_invariant_buffers(schedule);
+  const auto is_hoisted = [&](const Step& step) { return buffers[step.writes()[0]].is_invariant; };
+  // Last step first, as one that stays in the run would need its own inputs kept instead.
+  std::vector<bool> is_read_by_setup(buffers.size());
+  for (auto step = schedule.steps.rbegin(); step != schedule.steps.rend(); ++step) {
+    const int output = step->writes()[0];
+    if (!is_read_by_setup[output] && buffers[output].bytes > std::max(worth[output], kNegligibleBytes))
+      buffers[output].is_invariant = false;
+    if (!is_hoisted(*step)) continue;
+    for (int buffer : step->reads()) is_read_by_setup[buffer] = true;
   }
-  for (SlicedRun& run : schedule.sliced_runs) run.first += copies.size();
-  schedule.steps.insert(schedule.steps.begin(), copies.begin(), copies.end());
+  std::erase_if(schedule.steps, [&](const Step& step) {
+    if (is_hoisted(step)) schedule.setup.push_back(step);
+    return is_hoisted(step);
+  });
 }
 
 }  // namespace gradloom

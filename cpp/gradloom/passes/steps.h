@@ -1,7 +1,8 @@
 // The form that a graph takes once layouts are chosen: steps in order, over strided views of numbered buffers.
 #pragma once
 
-#include <functional>
+#include <utility>
+#include <variant>
 
 #include "gradloom/core/tensor.h"
 
@@ -11,7 +12,7 @@ enum class Place {
   Leaf,        // A tensor's own storage.
   Arena,       // Shares memory with the buffers that are dead while it lives.
   Persistent,  // Written by the setup steps and kept between runs.
-  Slice,       // Holds one slice of the batch; each thread has its own copy.
+  Slice,       // Holds one slice of a region's batch; each thread has its own copy.
   Tile,        // Never stored: a product hands it to its epilogue.
 };
 
@@ -21,16 +22,26 @@ struct BufferInfo {
   Tensor leaf{};
   bool is_output = false;
   bool is_assembled = false;        // Its writers fill separate parts, in any order.
-  bool is_invariant = false;        // Depends only on leaves that are neither fed nor written by this graph.
-  bool holds_partial_sums = false;  // Of a sliced run: one equal part per lane.
-  int64_t offset = 0;               // In bytes, within the memory of its place.
+  bool is_invariant = false;        // A leaf that this graph neither feeds nor writes, or a result of the setup.
+  bool holds_partial_sums = false;  // Of a region: one equal part per shard.
+  int64_t offset = 0;               // In bytes, within the arena.
 };
 
 struct Operand {
   int buffer = -1;
   DType dtype = DType::Float32;
   Layout layout;
-  int batch_axis = -1;  // In a sliced step: the axis that is cut, or -1 if every slice sees all of it.
+  int batch_axis = -1;  // In a region: the axis that is cut, or -1 if every slice sees all of it.
+};
+
+// What maps and kernels have in common.
+struct Computation {
+  std::vector<Operand> inputs, outputs;
+  std::string name;  // Of a named tensor that it computes.
+  // In a region: its sums over the batch go to one partial result per shard, which lie one after another.
+  bool sums_over_batch = false;
+
+  const Shape& shape() const { return outputs[0].layout.shape; }
 };
 
 // Instruction i defines value i.
@@ -50,76 +61,107 @@ struct Result {
   Scalar neutral{};
 };
 
-// Either one kernel, or a map: a small program run at every index of one shape, which all its operands have. A map
-// may write an element that it reads at the same index; the loads come first. Its reductions all fold the same axes.
-struct Step {
-  const OpDef* kernel = nullptr;
-  Attrs attrs{};
-  std::vector<Operand> inputs{}, outputs{};
-  std::vector<Instruction> code{};
-  std::vector<Result> results{};
+// A small program run at every index of one shape, which all its operands have. It may write an element that it reads
+// at the same index; the loads come first. Its reductions all fold the same axes.
+struct MapStep : Computation {
+  std::vector<Instruction> code;
+  std::vector<Result> results;
 
-  // A map over (rows, columns) of a product's output as that lies in memory, which is then a Tile buffer.
-  std::shared_ptr<Step> epilogue{};
+  bool reduces() const;
+};
+
+// One op that the backend implements.
+struct KernelStep : Computation {
+  const OpDef* op = nullptr;
+  Attrs attrs;
+
+  // The rest is for products. The epilogue is a map over (rows, columns) of the output as that lies in memory, which is
+  // then a Tile buffer.
+  std::optional<MapStep> epilogue;
   // A buffer that the epilogue reads and whose memory its one output may take, if nothing reads it afterwards.
   int replaceable = -1;
-  // Instead of computing the product, whose shape is the attribute "product shape", writes its weights to the
-  // output in the backend's own format.
-  bool packs_weights = false;
-  // The second input's buffer holds packed weights; its layout is that of the original.
+  // The second input's buffer is a PackStep's output; its dtype and layout are those of the original.
   bool has_packed_weights = false;
-  // In a sliced step: its sums over the batch go to one partial result per lane, which lie one after another.
-  bool sums_over_batch = false;
-  bool is_setup = false;
-  std::string name{};  // Of a named tensor that it computes.
+};
 
-  bool is_map() const { return kernel == nullptr; }
-  bool reduces() const;
-  const Shape& shape() const { return outputs[0].layout.shape; }
-  std::string label() const;
+// How a backend packs a product's weights. The same memory packed in equal forms gives the same bytes.
+struct PackedForm {
+  int64_t bytes = 0;
+  Ints format;  // Whatever else decides those bytes.
+  auto operator<=>(const PackedForm&) const = default;
+};
 
-  // These include the epilogue's operands, but not the tile between the two.
+// Writes a product's weights, its second input, in the backend's own format.
+struct PackStep {
+  KernelStep product;  // Is not run.
+  PackedForm form;
+  Operand output;
+
+  const Operand& weights() const { return product.inputs[1]; }
+};
+
+struct Step;
+using Steps = std::vector<Step>;
+
+// Maps and kernels that run together on one slice of the batch after another, so that the values between them stay in
+// cache. A shard is a share of the slices, which one thread carries and adds up.
+struct Region {
+  Steps steps;
+  int64_t batch = 0, slices = 0, shards = 0, threads = 0;
+};
+
+struct Step : std::variant<MapStep, KernelStep, PackStep, Region> {
+  using variant::variant;
+
+  // Null if the step is of another kind.
+  template <class Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(this);
+  }
+  template <class Kind>
+  Kind* as() {
+    return std::get_if<Kind>(this);
+  }
+  // The map or the kernel, or null.
+  const Computation* computation() const;
+  Computation* computation() { return const_cast<Computation*>(std::as_const(*this).computation()); }
+  // The kernel if it is a product, or null.
+  const KernelStep* product() const;
+  KernelStep* product() { return const_cast<KernelStep*>(std::as_const(*this).product()); }
+
+  // Buffers. These include an epilogue's operands, but not the tile between the two.
   Indices reads() const;
   Indices writes() const;
+  // Not for a region.
+  const Shape& shape() const;
+  std::string label() const;
 };
 
-// Steps that run together on one slice of the batch after another, so that the values between them stay in cache.
-// A lane is a share of the slices, which one thread carries and adds up. A thread that is ahead takes another's lanes.
-struct SlicedRun {
-  size_t first = 0, count = 0;
-  int64_t batch = 0, slices = 0, lanes = 0, threads = 0;
-};
+// Visits the steps in order, and a region's steps in place of the region.
+template <class List, class Visit>
+void for_each_step(List& steps, const Visit& visit) {
+  for (auto& step : steps) {
+    if (auto* region = step.template as<Region>())
+      for_each_step(region->steps, visit);
+    else
+      visit(step);
+  }
+}
 
 struct Schedule {
   std::vector<BufferInfo> buffers;
-  std::vector<Step> steps;
+  // Depends only on invariant leaves. A setup step runs before the first run, and again after such a leaf has changed.
+  Steps setup;
+  Steps steps;
   std::vector<Operand> outputs;  // Row-major.
-  std::vector<SlicedRun> sliced_runs;
 
   Operand new_operand(DType dtype, Layout dense);
   // Whether `operand` visits each element of its buffer once.
   bool covers_buffer(const Operand& operand) const;
+  bool writes_leaf(const Step& step) const;
 };
 
-// What a backend asks of the passes.
-struct Target {
-  bool optimizes = true;
-  // Whether the backend can run this product with the epilogue that it carries.
-  std::function<bool(const Step&)> takes_epilogue{};
-  // An input of the epilogue that the backend can overwrite with the output as it goes, or -1. A residual sum then
-  // touches one block of memory instead of two.
-  std::function<int(const Step&)> replaceable_input{};
-  // The size of this product's packed weights, or 0 to leave them as they are.
-  std::function<int64_t(const Step&)> packed_bytes{};
-  // The threads that can each carry a slice of the batch, or 0 not to slice, and the cache that each has to itself.
-  int64_t threads = 0;
-  int64_t cache_bytes = 0;
-  // A dead buffer's memory is reused only once this many more bytes have died, so that a backend which runs
-  // independent steps side by side does not find them waiting for each other's memory.
-  int64_t arena_slack = 0;
-};
-
-Step copy_step(const Operand& source, const Operand& destination);
+MapStep copy_step(const Operand& source, const Operand& destination);
 // The order of the axes in memory, outermost first.
 Ints order_of(Arrangement arrangement, int64_t rank);
 

@@ -17,7 +17,7 @@ bool stays_inside(const Operand& operand, const BufferInfo& buffer) {
   return layout.count() == 0 || (lowest >= 0 && byte_size(operand.dtype, highest + 1) <= buffer.bytes);
 }
 
-bool is_well_formed(const Step& map) {
+bool is_well_formed(const MapStep& map) {
   for (int value = 0; value < std::ssize(map.code); ++value) {
     const Instruction& instruction = map.code[value];
     for (int arg : instruction.args) {
@@ -37,15 +37,26 @@ bool is_well_formed(const Step& map) {
   return true;
 }
 
-const char* fault_in(const Step& step, const Schedule& schedule) {
-  if (step.is_map() && !is_well_formed(step)) return "is a malformed map";
+bool stays_inside(const Computation& step, const Schedule& schedule, const Operand* packed = nullptr) {
   for (const auto* operands : {&step.inputs, &step.outputs}) {
     for (const Operand& operand : *operands) {
-      const bool is_packed = step.has_packed_weights && &operand == &step.inputs[1];
-      if (!is_packed && !stays_inside(operand, schedule.buffers.at(operand.buffer))) return "leaves a buffer";
+      if (&operand != packed && !stays_inside(operand, schedule.buffers.at(operand.buffer))) return false;
     }
   }
-  return step.epilogue ? fault_in(*step.epilogue, schedule) : nullptr;
+  return true;
+}
+
+const char* fault_in(const Step& step, const Schedule& schedule) {
+  const auto* kernel = step.as<KernelStep>();
+  const auto* pack = step.as<PackStep>();
+  const MapStep* map = kernel && kernel->epilogue ? &*kernel->epilogue : step.as<MapStep>();
+  if (map && !is_well_formed(*map)) return "is a malformed map";
+  if ((map && !stays_inside(*map, schedule)) ||
+      (kernel && !stays_inside(*kernel, schedule, kernel->has_packed_weights ? &kernel->inputs[1] : nullptr)) ||
+      (pack && !stays_inside(pack->weights(), schedule.buffers.at(pack->weights().buffer)))) {
+    return "leaves a buffer";
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -63,7 +74,7 @@ void verify(const Graph& graph, std::string_view after) {
 
 void verify(const Schedule& schedule, std::string_view after) {
   std::vector<bool> is_written(schedule.buffers.size()), is_read(schedule.buffers.size());
-  for (const Step& step : schedule.steps) {
+  const auto check = [&](const Step& step) {
     const char* fault = fault_in(step, schedule);
     const Indices reads = step.reads();
     for (int buffer : reads) {
@@ -79,7 +90,9 @@ void verify(const Schedule& schedule, std::string_view after) {
     }
     for (int buffer : reads) is_read[buffer] = true;
     if (fault) expect(false, after, "the step ", step.label(), " ", fault);
-  }
+  };
+  for_each_step(schedule.setup, check);
+  for_each_step(schedule.steps, check);
   for (const Operand& output : schedule.outputs) {
     expect(is_written[output.buffer] || output.layout.count() == 0, after, "an output is never written");
   }

@@ -51,6 +51,8 @@ std::string dot_text(const std::string& raw) {
 std::string describe(Runner& runner) {
   const Listing listing(runner.graph());
   const Plan& plan = runner.plan();
+  size_t steps = 0;
+  for_each_step(plan.steps, [&](const Step&) { ++steps; });
   std::ostringstream out;
   for (const Tensor& node : listing.nodes) {
     std::string call = operation(node);
@@ -62,8 +64,7 @@ std::string describe(Runner& runner) {
     out << "write %" << listing.number(write.value) << " to %" << listing.number(write.target) << '\n';
   out << "outputs:";
   for (const Tensor& output : listing.graph.outputs) out << " %" << listing.number(output);
-  out << '\n'
-      << listing.nodes.size() << " nodes in " << plan.steps.size() << " steps; arena: " << plan.arena_bytes << " bytes";
+  out << '\n' << listing.nodes.size() << " nodes in " << steps << " steps; arena: " << plan.arena_bytes << " bytes";
   if (plan.persistent_bytes) out << "; folded constants and packed weights: " << plan.persistent_bytes << " bytes";
   return out.str();
 }
@@ -94,7 +95,10 @@ Tensor first_nan(const Graph& graph) {
   if (nodes.empty()) return {};
   for (const Tensor& node : nodes) flags.push_back(any(binary("not_equal", node, node)));
   std::vector<uint8_t> found(nodes.size());
-  read_tensor(stack(flags, 0), found.data());
+  // Not read_tensor(), which would draw other random numbers than a run.
+  Graph look(graph.context, {stack(flags, 0)});
+  look.has_side_effects = false;
+  Runner::create(look)->run(std::array<void*, 1>{found.data()});
   const auto first = std::ranges::find(found, 1);
   return first == found.end() ? Tensor() : nodes[first - found.begin()];
 }

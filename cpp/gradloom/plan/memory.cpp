@@ -55,24 +55,14 @@ class OffsetAllocator {
   std::set<std::pair<int64_t, int64_t>> by_size_;
 };
 
-int64_t padded_size(const BufferInfo& buffer) { return round_up(std::max<int64_t>(buffer.bytes, 1), kBufferAlignment); }
-
-// Places the buffers of `place` that these steps use, and returns the bytes that they need.
-int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const std::vector<Step>& steps,
-                      const std::vector<SlicedRun>& runs, int64_t slack = 0) {
-  // Lanes pass through a sliced run at their own pace, so a whole buffer that it uses lives for all of the run.
-  std::vector<size_t> from(steps.size()), until(steps.size());
-  for (size_t position = 0; position < steps.size(); ++position) from[position] = until[position] = position;
-  for (const SlicedRun& run : place == Place::Slice ? std::vector<SlicedRun>() : runs) {
-    std::fill_n(from.begin() + run.first, run.count, run.first);
-    std::fill_n(until.begin() + run.first, run.count, run.first + run.count - 1);
-  }
+// Places the buffers of `place` that these steps use, and returns the bytes that they need. A region counts as one
+// step, as its shards pass through it at their own pace.
+int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const Steps& steps, int64_t slack = 0) {
   std::map<int, std::pair<size_t, size_t>> lifetimes;
   for (size_t position = 0; position < steps.size(); ++position) {
     for (const auto& used : {steps[position].reads(), steps[position].writes()}) {
       for (int buffer : used) {
-        if (buffers[buffer].place == place)
-          lifetimes.try_emplace(buffer, from[position], 0).first->second.second = until[position];
+        if (buffers[buffer].place == place) lifetimes.try_emplace(buffer, position, 0).first->second.second = position;
       }
     }
   }
@@ -86,7 +76,8 @@ int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const std::
   int64_t dead_bytes = 0;
   for (size_t position = 0; position < steps.size(); ++position) {
     for (int buffer : born[position]) {
-      const int old = steps[position].replaceable;
+      const KernelStep* product = steps[position].product();
+      const int old = product ? product->replaceable : -1;
       buffers[buffer].offset =
           std::erase(dying[position], old) ? buffers[old].offset : allocator.take(padded_size(buffers[buffer]));
     }
@@ -99,51 +90,48 @@ int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const std::
   return allocator.size();
 }
 
-void place_persistent_buffers(Plan& plan) {
+// Their memory comes from the context's SetupCache.
+void mark_persistent_buffers(Plan& plan) {
   std::vector<bool> is_from_setup(plan.buffers.size());
   for (const Step& step : plan.setup) {
     for (int buffer : step.writes()) is_from_setup[buffer] = true;
   }
-  OffsetAllocator allocator;
   for (const Step& step : plan.steps) {
     for (int buffer : step.reads()) {
       BufferInfo& info = plan.buffers[buffer];
       if (!is_from_setup[buffer] || info.place == Place::Persistent) continue;
       info.place = Place::Persistent;
-      info.offset = allocator.take(padded_size(info));
+      plan.persistent_bytes += padded_size(info);
     }
   }
-  plan.persistent_bytes = allocator.size();
 }
 
 // A Slice buffer is declared at the size of the whole batch; only the largest slice of it is ever stored.
-void shrink_slice_buffers(Plan& plan) {
-  std::set<int> shrunk;
-  for (const SlicedRun& run : plan.sliced_runs) {
-    for (size_t position = run.first; position < run.first + run.count; ++position) {
-      for (int buffer : plan.steps[position].writes()) {
-        BufferInfo& info = plan.buffers[buffer];
-        if (info.place == Place::Slice && shrunk.insert(buffer).second)
-          info.bytes = info.bytes / run.batch * ceil_div(run.batch, run.slices);
-      }
-    }
+int64_t place_slice_buffers(std::vector<BufferInfo>& buffers, const Step& step) {
+  const Region& region = *step.as<Region>();
+  for (int buffer : step.writes()) {
+    BufferInfo& info = buffers[buffer];
+    if (info.place == Place::Slice) info.bytes = info.bytes / region.batch * ceil_div(region.batch, region.slices);
   }
+  return place_buffers(buffers, Place::Slice, region.steps);
 }
 
 }  // namespace
 
 void plan_memory(Plan& plan, int64_t arena_slack) {
-  place_persistent_buffers(plan);
-  shrink_slice_buffers(plan);
-  const int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, plan.sliced_runs, arena_slack);
-  plan.slice_bytes = place_buffers(plan.buffers, Place::Slice, plan.steps, plan.sliced_runs);
+  mark_persistent_buffers(plan);
+  const int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, arena_slack);
   int64_t threads = 0;
-  for (const SlicedRun& run : plan.sliced_runs) threads = std::max(threads, run.threads);
+  for (const Step& step : plan.steps) {
+    if (!step.as<Region>()) continue;
+    threads = std::max(threads, step.as<Region>()->threads);
+    plan.slice_bytes = std::max(plan.slice_bytes, place_slice_buffers(plan.buffers, step));
+  }
   for (BufferInfo& buffer : plan.buffers) {
     if (buffer.place == Place::Slice) buffer.offset += whole_bytes;
   }
   plan.arena_bytes =
-      std::max(whole_bytes + threads * plan.slice_bytes, place_buffers(plan.buffers, Place::Arena, plan.setup, {}));
+      std::max(whole_bytes + threads * plan.slice_bytes, place_buffers(plan.buffers, Place::Arena, plan.setup));
 }
 
 }  // namespace gradloom

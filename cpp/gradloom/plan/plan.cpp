@@ -25,37 +25,28 @@ Schedule schedule_of(const Graph& source, const Target& target) {
   } else {
     verify(graph, "explicit writes");
   }
-  Schedule schedule = lower(graph);
+  Schedule schedule = lower(graph, target);
   verify(schedule, "lower");
   const auto run = [&](std::string_view name, auto pass, const auto&... arguments) {
     pass(schedule, arguments...);
     verify(schedule, name);
   };
   if (target.optimizes) {
-    mark_setup(schedule);
+    hoist_setup(schedule);
     run("fuse maps", fuse_maps);
     run("slice batches", slice_batches, target);
     run("fuse epilogues", fuse_epilogues, target);
     run("pack weights", pack_weights, target);
   }
-  if (graph.frozen) run("snapshot leaves", snapshot_leaves);
+  snapshot_leaves(schedule, graph.frozen);
+  if (graph.frozen) verify(schedule, "snapshot leaves");
   return schedule;
 }
 
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Target& target) {
-  Schedule schedule = schedule_of(graph, target);
-  Plan plan;
-  plan.buffers = std::move(schedule.buffers);
-  plan.outputs = std::move(schedule.outputs);
-  auto run = schedule.sliced_runs.begin();
-  for (size_t position = 0; position < schedule.steps.size(); ++position) {
-    if (run != schedule.sliced_runs.end() && run->first == position)
-      plan.sliced_runs.emplace_back(*run++).first = plan.steps.size();
-    Step& step = schedule.steps[position];
-    (step.is_setup ? plan.setup : plan.steps).push_back(std::move(step));
-  }
+  Plan plan{schedule_of(graph, target)};
   plan_memory(plan, target.arena_slack);
   return plan;
 }

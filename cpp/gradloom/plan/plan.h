@@ -1,21 +1,20 @@
 // A Plan is all that a backend sees: steps in order, and where every buffer lies.
 #pragma once
 
+#include <algorithm>
+
 #include "gradloom/core/graph.h"
-#include "gradloom/passes/steps.h"
+#include "gradloom/passes/target.h"
 
 namespace gradloom {
 
 inline constexpr int64_t kBufferAlignment = 64;
 
-struct Plan {
-  std::vector<BufferInfo> buffers;
-  // Runs before the first run, and again after an invariant leaf that it reads has changed.
-  std::vector<Step> setup;
-  std::vector<Step> steps;
-  std::vector<SlicedRun> sliced_runs;  // Over `steps`, in order.
-  std::vector<Operand> outputs;
+inline int64_t padded_size(const BufferInfo& buffer) {
+  return round_up(std::max<int64_t>(buffer.bytes, 1), kBufferAlignment);
+}
 
+struct Plan : Schedule {
   int64_t arena_bytes = 0, persistent_bytes = 0;
   // Thread i's Slice buffers lie i * slice_bytes after those of thread 0. They are part of the arena.
   int64_t slice_bytes = 0;

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <set>
 
-#include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
 
 namespace gradloom {
 namespace {
 
-std::set<int> leaves_among(const Plan& plan, const std::vector<Step>& steps, Indices (Step::*used)() const) {
+std::set<int> leaves_among(const Plan& plan, const Steps& steps, Indices (Step::*used)() const) {
   std::set<int> leaves;
   for (const Step& step : steps) {
     for (int buffer : (step.*used)()) {
@@ -30,9 +29,7 @@ std::shared_ptr<Runner> Runner::create(Graph graph) {
   runner->graph_.context->track(runner);
   if (runner->graph_.frozen) {
     const auto held = runner->graph_.context->lock();
-    runner->load();
-    runner->refresh_setup();
-    runner->setup_dependencies_.clear();
+    runner->prepare();
   }
   return runner;
 }
@@ -40,19 +37,23 @@ std::shared_ptr<Runner> Runner::create(Graph graph) {
 const Plan& Runner::plan() {
   const auto held = graph_.context->lock();
   if (plan_) return *plan_;
-  plan_ = make_plan(graph_, graph_.context->backend().target());
-  for (const BufferInfo& buffer : plan_->buffers) {
-    if (buffer.leaf) leaf_memory_.push_back(buffer.leaf.storage().buffer());
+  Plan plan = make_plan(graph_, graph_.context->backend().target());
+  leaf_memory_.clear();
+  inputs_.clear();
+  written_.clear();
+  for (const BufferInfo& buffer : plan.buffers) {
+    const auto memory = buffer.leaf ? leaf_memory_.emplace_back(buffer.leaf.storage().buffer()) : nullptr;
+    plan.addresses.push_back(memory ? memory->data() : nullptr);
   }
-  for (int buffer : leaves_among(*plan_, plan_->setup, &Step::reads))
-    setup_dependencies_.push_back({&plan_->buffers[buffer].leaf.storage(), 0});
-  for (int buffer : leaves_among(*plan_, plan_->steps, &Step::writes))
-    written_.push_back(&plan_->buffers[buffer].leaf.storage());
-  for (int buffer : leaves_among(*plan_, plan_->steps, &Step::reads)) {
-    const BufferInfo& info = plan_->buffers[buffer];
-    if (info.leaf.made_by(kInput) && info.bytes > 0) inputs_.push_back(info.leaf);
+  for (int buffer : leaves_among(plan, plan.steps, &Step::writes))
+    written_.push_back(&plan.buffers[buffer].leaf.storage());
+  for (const Steps* steps : {&plan.setup, &plan.steps}) {
+    for (int buffer : leaves_among(plan, *steps, &Step::reads)) {
+      const BufferInfo& info = plan.buffers[buffer];
+      if (info.leaf.made_by(kInput) && info.bytes > 0) inputs_.push_back(info.leaf);
+    }
   }
-  return *plan_;
+  return plan_.emplace(std::move(plan));
 }
 
 const Tensor& Runner::leaf_named(const std::string& name) {
@@ -74,58 +75,73 @@ const Tensor& Runner::leaf_named(const std::string& name) {
   fail("run: this graph has no input named \"", name, '"', listing);
 }
 
-void Runner::load() {
-  if (executable_) return;
-  plan();
-  Backend& backend = graph_.context->backend();
-  arena_ = backend.allocate(plan_->arena_bytes);
-  persistent_ = backend.allocate(plan_->persistent_bytes);
-  plan_->addresses.clear();
-  for (const BufferInfo& buffer : plan_->buffers) {
-    const Buffer& memory = buffer.leaf                         ? *buffer.leaf.storage().buffer()
-                           : buffer.place == Place::Persistent ? *persistent_
-                                                               : *arena_;
-    plan_->addresses.push_back(memory.data() + buffer.offset);
+std::shared_ptr<Buffer> Runner::prepare() {
+  Context& context = *graph_.context;
+  if (!setup_) {
+    plan();
+    // A mere look runs once, and should not make the other graphs move.
+    const auto allocate = [&context](int64_t bytes) { return context.backend().allocate(bytes); };
+    arena_.emplace(graph_.has_side_effects ? context.arena() : std::make_shared<SharedMemory>(allocate),
+                   plan_->arena_bytes);
+    setup_.emplace(*plan_, context, graph_.frozen);
   }
-  executable_ = backend.prepare(*plan_);
+  const std::shared_ptr<Buffer> arena = arena_->buffer();
+  if (!executable_ || arena_address_ != arena->data()) {
+    for (size_t i = 0; i < plan_->buffers.size(); ++i) {
+      const BufferInfo& buffer = plan_->buffers[i];
+      if (!buffer.leaf && buffer.place != Place::Persistent) plan_->addresses[i] = arena->data() + buffer.offset;
+    }
+    std::unique_ptr<Executable> executable = std::move(executable_);
+    if (executable)
+      executable->rebind();
+    else
+      executable = context.backend().prepare(*plan_);
+    executable_ = std::move(executable);
+    arena_address_ = arena->data();
+  }
+  setup_->refresh(*executable_);
+  return arena;
 }
 
-void Runner::refresh_setup() {
-  for (Dependency& dependency : setup_dependencies_) {
-    if (dependency.version != dependency.storage->version() || dependency.storage->is_shared()) is_set_up_ = false;
-    dependency.version = dependency.storage->version();
+void Runner::run(std::span<void* const> destinations) {
+  const auto held = graph_.context->lock();
+  has_results_ = false;
+  const std::shared_ptr<Buffer> arena = prepare();
+  for (const Tensor& input : inputs_) {
+    if (!input.storage().has_value()) fail("the input ", input, " has no value yet: feed it to run(), or set() it");
   }
-  if (!is_set_up_) executable_->run_setup();
-  is_set_up_ = true;
+  for (Storage* storage : written_) storage->mark_changed();
+  executable_->run();
+  for (size_t i = 0; i < destinations.size(); ++i) {
+    const Operand& output = plan_->outputs.at(i);
+    const int64_t bytes = byte_size(output.dtype, output.layout.count());
+    if (bytes > 0) arena->read(plan_->address_of(output) - arena->data(), destinations[i], bytes);
+  }
 }
 
 void Runner::compute() {
   const auto held = graph_.context->lock();
-  load();
-  for (const Tensor& input : inputs_) {
-    if (input.storage().version() == 0) fail("the input ", input, " has no value yet: feed it to run(), or set() it");
+  results_.reserve(graph_.outputs.size());
+  result_addresses_.reserve(graph_.outputs.size());
+  while (results_.size() < graph_.outputs.size()) {
+    const Tensor& output = graph_.outputs[results_.size()];
+    result_addresses_.push_back(results_.emplace_back(byte_size(output.dtype(), output.count())).data());
   }
-  refresh_setup();
-  for (Storage* storage : written_) storage->mark_changed();
-  has_run_ = false;
-  executable_->run();
-  has_run_ = true;
+  run(result_addresses_);
+  has_results_ = true;
 }
 
 void Runner::read_output(size_t index, void* destination) {
   const auto held = graph_.context->lock();
-  if (!has_run_) fail("the graph has no results: it has not finished a run");
-  const Operand& output = plan_->outputs.at(index);
-  if (output.layout.count() > 0)
-    arena_->read(plan_->address_of(output) - arena_->data(), destination,
-                 byte_size(output.dtype, output.layout.count()));
+  if (!has_results_) fail("the graph has no results: it has not finished a run");
+  const Tensor& output = graph_.outputs.at(index);
+  results_[index].read(0, destination, byte_size(output.dtype(), output.count()));
 }
 
 std::vector<Runner::Timing> Runner::profile(int repeats) {
   if (repeats < 1) fail("profile: repeats must be positive, not ", repeats);
   const auto held = graph_.context->lock();
-  load();
-  refresh_setup();
+  const std::shared_ptr<Buffer> arena = prepare();
   std::vector<HostBuffer> saved;
   for (const Storage* storage : written_) {
     const int64_t bytes = byte_size(storage->dtype(), storage->count());
@@ -135,8 +151,9 @@ std::vector<Runner::Timing> Runner::profile(int repeats) {
     for (size_t i = 0; i < saved.size(); ++i)
       written_[i]->buffer()->write(0, saved[i].data(), byte_size(written_[i]->dtype(), written_[i]->count()));
   };
-  has_run_ = false;
-  std::vector<std::vector<double>> samples(plan_->steps.size());
+  std::vector<Timing> timings;
+  for_each_step(plan_->steps, [&](const Step& step) { timings.push_back({step.label(), step.shape(), 0}); });
+  std::vector<std::vector<double>> samples(timings.size());
   try {
     for (int repeat = 0; repeat < repeats; ++repeat) {
       const std::vector<double> seconds = executable_->profile();
@@ -147,10 +164,9 @@ std::vector<Runner::Timing> Runner::profile(int repeats) {
     throw;
   }
   restore();
-  std::vector<Timing> timings;
   for (size_t i = 0; i < samples.size(); ++i) {
     std::ranges::sort(samples[i]);
-    timings.push_back({plan_->steps[i].label(), plan_->steps[i].shape(), samples[i][repeats / 2]});
+    timings[i].seconds = samples[i][repeats / 2];
   }
   return timings;
 }
@@ -158,17 +174,9 @@ std::vector<Runner::Timing> Runner::profile(int repeats) {
 void Runner::release() {
   executable_.reset();
   arena_.reset();
-  persistent_.reset();
+  setup_.reset();
+  results_.clear();
   leaf_memory_.clear();
-}
-
-void read_tensor(const Tensor& tensor, void* destination) {
-  if (tensor.op().kind == OpKind::Leaf) return tensor.storage().read(destination);
-  Graph graph(tensor.context(), {tensor});
-  graph.has_side_effects = false;
-  const auto runner = Runner::create(std::move(graph));
-  runner->compute();
-  runner->read_output(0, destination);
 }
 
 }  // namespace gradloom

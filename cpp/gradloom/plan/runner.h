@@ -3,7 +3,8 @@
 
 #include <unordered_map>
 
-#include "gradloom/plan/plan.h"
+#include "gradloom/core/host_buffer.h"
+#include "gradloom/plan/setup_state.h"
 
 namespace gradloom {
 
@@ -25,9 +26,11 @@ class Runner final : public Resource {
   // The leaf to feed under this name. Throws if there is none, or more than one.
   const Tensor& leaf_named(const std::string& name);
 
-  // Throws if an input has never been set.
+  // Runs, and copies each output, row-major, to its destination if any are given. Throws if an input has no value.
+  void run(std::span<void* const> destinations = {});
+  // Runs, and keeps a copy of the outputs, as the arena goes to whichever graph runs next.
   void compute();
-  // Row-major, as of the last run.
+  // Row-major, as of the last compute().
   void read_output(size_t index, void* destination);
   // The median time of each step. Leaves that the graph writes are put back afterwards.
   std::vector<Timing> profile(int repeats = 5);
@@ -35,28 +38,23 @@ class Runner final : public Resource {
   void release() override;
 
  private:
-  struct Dependency {
-    Storage* storage;
-    uint64_t version;
-  };
-
-  void load();
-  void refresh_setup();
+  // Makes all ready for a run, during which the arena that it returns must be held.
+  std::shared_ptr<Buffer> prepare();
 
   Graph graph_;
   std::unordered_multimap<std::string, Tensor> leaves_;
   std::once_flag leaves_found_;
   std::optional<Plan> plan_;
   std::vector<std::shared_ptr<Buffer>> leaf_memory_;  // While it is held, a leaf keeps its layout.
-  std::shared_ptr<Buffer> arena_, persistent_;
+  std::optional<SharedMemory::Claim> arena_;
+  std::byte* arena_address_ = nullptr;  // As the executable knows it.
+  std::optional<SetupState> setup_;
   std::unique_ptr<Executable> executable_;
   Tensors inputs_;
   std::vector<Storage*> written_;
-  std::vector<Dependency> setup_dependencies_;
-  bool is_set_up_ = false, has_run_ = false;
+  std::vector<HostBuffer> results_;
+  std::vector<void*> result_addresses_;
+  bool has_results_ = false;
 };
-
-// Copies out any tensor's value, computing it if it is not a leaf. Nothing else changes.
-void read_tensor(const Tensor& tensor, void* destination);
 
 }  // namespace gradloom

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .driver import Call, Driver, KernelCall, Memory, Node
 from .jobs import SCRATCH_BASE, Gemm, Job, Lowering, kernel_source
 from .lower import jobs_of
 from .schedule import Launch, schedule
-from .steps import Step
+from .steps import Step, parse_step
 
 if TYPE_CHECKING:
     from .device import Device
@@ -39,6 +39,16 @@ class Executable:
     def __init__(self, device: Device, setup: Sequence[Step], steps: Sequence[Step]) -> None:
         self._device = device
         self._driver: Driver = device.driver
+        self._bind(setup, steps)
+
+    def rebind(self, setup: list[dict[str, Any]], steps: list[dict[str, Any]]) -> None:
+        """Takes the same steps at other addresses."""
+        for cached in ("_graph", "_calls_by_step"):
+            vars(self).pop(cached, None)
+        self._bind([parse_step(step) for step in setup], [parse_step(step) for step in steps])
+
+    def _bind(self, setup: Sequence[Step], steps: Sequence[Step]) -> None:
+        device = self._device
         lowering = Lowering(self._driver.hardware, device.tf32, device.fault)
         setup_jobs = [job for step in setup for job in jobs_of(step, lowering)]
         self._jobs_by_step = [jobs_of(step, lowering) for step in steps]
@@ -53,7 +63,7 @@ class Executable:
         self._setup_calls, self._run_calls = calls[: len(setup_launches)], calls[len(setup_launches) :]
         self._has_run = False
 
-    def run_setup(self) -> None:
+    def run_setup(self, steps: list[int]) -> None:
         self._driver.launch(self._setup_calls)
         if self._setup_checks_indices:  # The results of a setup are kept, so it must not fail later and only once.
             self._device.may_have_fault = True

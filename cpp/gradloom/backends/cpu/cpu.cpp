@@ -44,9 +44,9 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Setting& setting)
       : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
-    target_.takes_epilogue = [this](const Step& step) { return takes_epilogue(step, setting_); };
+    target_.takes_epilogue = [this](const KernelStep& step) { return takes_epilogue(step, setting_); };
     target_.replaceable_input = replaceable_input;
-    target_.packed_bytes = [this](const Step& step) { return packed_bytes(step, setting_); };
+    target_.packed_form = [this](const KernelStep& step) { return packed_form(step, setting_); };
     target_.threads = setting.threads;
     target_.cache_bytes = core_cache_bytes();
   }
@@ -61,7 +61,9 @@ class CpuBackend final : public Backend {
  private:
   Setting setting_;
   std::shared_ptr<ThreadPool> pool_;
-  std::shared_ptr<WorkingMemory> memory_ = std::make_shared<WorkingMemory>();
+  // For the jobs' workspace and scratch.
+  std::shared_ptr<SharedMemory> memory_ =
+      std::make_shared<SharedMemory>([](int64_t bytes) { return std::make_shared<HostBuffer>(bytes); });
   Target target_;
 };
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "gradloom/backends/cpu/job.h"
-#include "gradloom/backends/cpu/working_memory.h"
+#include "gradloom/core/shared_memory.h"
 #include "gradloom/plan/plan.h"
 
 namespace gradloom::cpu {
 
 std::unique_ptr<Executable> make_executable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool,
-                                            std::shared_ptr<WorkingMemory> memory);
+                                            std::shared_ptr<SharedMemory> memory);
 
 }  // namespace gradloom::cpu

@@ -9,7 +9,7 @@
 
 namespace gradloom::cpu {
 
-// What a job is prepared for. Inside a sliced run it has one thread.
+// What a job is prepared for. Inside a region it has one thread.
 struct Setting {
   const Kernels& kernels;
   int64_t threads;
@@ -23,7 +23,7 @@ struct Frame {
   std::byte* workspace;  // Shared by the job's threads.
   std::byte* scratch;    // Thread i has its own from i * scratch_stride on.
   int64_t scratch_stride;
-  ThreadPool* pool;  // Null inside a sliced run.
+  ThreadPool* pool;  // Null inside a region.
   bool accumulates;  // Sums over the batch add to what their outputs hold.
 
   template <class Element = float>
@@ -95,14 +95,16 @@ JobPtr make_job(Function function, int64_t scratch_bytes = 0) {
   return job;
 }
 
-JobPtr map_job(const Step& step, const Setting& setting);
-JobPtr product_job(const Step& step, const Setting& setting);
-JobPtr pooling_job(const Step& step, const Setting& setting);
+JobPtr map_job(const MapStep& step, const Setting& setting);
+JobPtr product_job(const KernelStep& step, const Setting& setting);
+// Its operands are those of the product, with the packed weights as the output.
+JobPtr pack_job(const PackStep& step, const Setting& setting);
+JobPtr pooling_job(const KernelStep& step, const Setting& setting);
 // Row ops, indexing and sources.
-JobPtr row_job(const Step& step, const Setting& setting);
+JobPtr row_job(const KernelStep& step, const Setting& setting);
 
-bool takes_epilogue(const Step& product, const Setting& setting);
-int replaceable_input(const Step& product);
-int64_t packed_bytes(const Step& product, const Setting& setting);
+bool takes_epilogue(const KernelStep& product, const Setting& setting);
+int replaceable_input(const KernelStep& product);
+std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& setting);
 
 }  // namespace gradloom::cpu

@@ -34,7 +34,7 @@ void Lookahead::run_tiles(void (*tile)(const Block&), Block block, int64_t heigh
   }
 }
 
-RowStreams::RowStreams(const Step& product, const ProductForm& form, bool epilogue_is_map)
+RowStreams::RowStreams(const KernelStep& product, const ProductForm& form, bool epilogue_is_map)
     : rows_(form.rows()), columns_(form.columns), depth_(form.depth()) {
   constexpr int64_t kLeastFloats = 128 << 10;  // Less is probably in cache.
   if (form.parts.size() > 1 || form.c_items.count() > 1 || depth_ == 0) return;

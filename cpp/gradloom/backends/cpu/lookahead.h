@@ -27,7 +27,7 @@ class Lookahead {
 // The large operands of a product and of its epilogue whose rows go with the rows of the result.
 class RowStreams {
  public:
-  RowStreams(const Step& product, const ProductForm& form, bool epilogue_is_map);
+  RowStreams(const KernelStep& product, const ProductForm& form, bool epilogue_is_map);
 
   // The rows after a block's are probably its thread's next. This is the block's share of what they will read.
   Lookahead past(const Frame& frame, Range m, Range n, Range k) const;

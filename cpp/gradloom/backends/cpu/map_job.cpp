@@ -21,12 +21,12 @@ constexpr int64_t kPrefetchedElements = 64 << 10;
 using Addresses = std::array<std::byte*, kMaxMapOperands>;
 
 struct Tiling {
-  Step map;
+  MapStep map;
   int64_t rows, columns;
 };
 
 // The axis other than the last along which some operand is contiguous and the last is not, or -1.
-int64_t transposed_axis(const Step& map) {
+int64_t transposed_axis(const MapStep& map) {
   for (const auto* operands : {&map.inputs, &map.outputs}) {
     for (const Operand& operand : *operands) {
       const Ints& strides = operand.layout.strides;
@@ -38,14 +38,14 @@ int64_t transposed_axis(const Step& map) {
 }
 
 // Whether the map does nothing but fold rows that lie one after another in memory. Its tiles are then never copied.
-bool folds_plain_rows(const Step& map) {
+bool folds_plain_rows(const MapStep& map) {
   if (map.code.size() != 1 || map.inputs.size() != 1 || map.outputs.size() != 1 || !map.reduces()) return false;
   const auto strides = map.inputs[0].layout.strides.rbegin();
   return map.inputs[0].dtype == DType::Float32 && map.inputs[0].buffer != map.outputs[0].buffer && strides[0] == 1 &&
          strides[1] == map.shape().back() && map.outputs[0].layout.strides.back() == 0;
 }
 
-Tiling tiling_of(Step map) {
+Tiling tiling_of(MapStep map) {
   normalize_map(map);
   if (map.shape().size() == 1) reshape_map(map, {1, map.shape()[0]});
   const int64_t rank = std::ssize(map.shape()), length = map.shape().back();
@@ -76,7 +76,7 @@ Layout without_repeats(Layout layout) {
 }
 
 // The input that holds the factors of a `sum_if`, if the map is one and they lie densely like its results; or -1.
-int factors_of_sum(const Step& map) {
+int factors_of_sum(const MapStep& map) {
   if (map.outputs.size() != 1 || !map.reduces() || map.sums_over_batch) return -1;
   const Instruction& term = map.code[map.results[0].value];
   if (map.results[0].combine->name != "add" || !term.op || term.op->name != "chain") return -1;
@@ -97,7 +97,7 @@ class MapJob final : public Job {
         sums_over_batch_(tiling.map.sums_over_batch),
         factors_(factors_of_sum(tiling.map)),
         result_count_(without_repeats(tiling.map.outputs[0].layout).count()) {
-    const Step& map = tiling.map;
+    const MapStep& map = tiling.map;
     const int64_t rank = std::ssize(map.shape());
     height_ = map.shape()[rank - 2];
     length_ = map.shape()[rank - 1];
@@ -164,7 +164,7 @@ class MapJob final : public Job {
     std::array<int64_t, kMaxRank * 2> index;
   };
 
-  int64_t add_loop(const Step& map, int64_t axis) {
+  int64_t add_loop(const MapStep& map, int64_t axis) {
     const int64_t from_end = std::ssize(map.shape()) - axis, step = from_end == 1   ? tile_columns_
                                                                     : from_end == 2 ? tile_rows_
                                                                                     : 1;
@@ -177,7 +177,7 @@ class MapJob final : public Job {
     return loop.count;
   }
 
-  void find_streams(const Step& map) {
+  void find_streams(const MapStep& map) {
     size_t index = 0;
     for (const auto* operands : {&map.inputs, &map.outputs}) {
       for (const Operand& operand : *operands) {
@@ -187,7 +187,7 @@ class MapJob final : public Job {
     }
   }
 
-  void add_reduction(const Step& map, size_t output, const Kernels& kernels) {
+  void add_reduction(const MapStep& map, size_t output, const Kernels& kernels) {
     const Operand& operand = map.outputs[output];
     const std::string_view name = map.results[output].combine->name;
     const bool on_integers = is_integer(operand.dtype);
@@ -356,6 +356,8 @@ class MapJob final : public Job {
 
 }  // namespace
 
-JobPtr map_job(const Step& step, const Setting& setting) { return std::make_unique<MapJob>(tiling_of(step), setting); }
+JobPtr map_job(const MapStep& step, const Setting& setting) {
+  return std::make_unique<MapJob>(tiling_of(step), setting);
+}
 
 }  // namespace gradloom::cpu

@@ -18,7 +18,7 @@ bool multiplies(const Instruction& instruction) {
 }
 
 // Marks the float32 products whose only use is one sum or difference, which then becomes a multiply-add.
-std::vector<bool> absorbed_products(const Step& map) {
+std::vector<bool> absorbed_products(const MapStep& map) {
   Indices uses(map.code.size());
   for (const Instruction& instruction : map.code) {
     if (instruction.kind != Instruction::Kind::Apply) continue;
@@ -53,7 +53,7 @@ Scalar held_value(const Lane& lane, DType dtype, int64_t index) {
 
 }  // namespace
 
-MapProgram::MapProgram(const Step& map, const Kernels& kernels, int64_t tile_rows) : kernels_(kernels) {
+MapProgram::MapProgram(const MapStep& map, const Kernels& kernels, int64_t tile_rows) : kernels_(kernels) {
   const auto access = [&](const Operand& operand, const CopyFunction* copies) {
     const auto strides = operand.layout.strides.rbegin();
     cycles_ += 0.15;
@@ -122,7 +122,7 @@ int MapProgram::converted(int value, DType dtype) {
   return source == DType::Bool ? value : rounded(value, dtype);
 }
 
-int MapProgram::compile(const Step& map, int index, const Indices& values, const std::vector<bool>& is_absorbed) {
+int MapProgram::compile(const MapStep& map, int index, const Indices& values, const std::vector<bool>& is_absorbed) {
   const Instruction& instruction = map.code[index];
   const DType dtype = instruction.dtype;
   if (instruction.kind == Instruction::Kind::Load) return inputs_[instruction.args[0]].value;
@@ -159,7 +159,7 @@ int MapProgram::compile(const Step& map, int index, const Indices& values, const
 }
 
 // A choice between floats that a comparison of floats decides is one loop, in the forms that clip and leaky ReLU have.
-int MapProgram::compile_choice(const Step& map, const Instruction& where, const Indices& values) {
+int MapProgram::compile_choice(const MapStep& map, const Instruction& where, const Indices& values) {
   const Instruction& test = map.code[where.args[0]];
   if (!is_named(test, "less") || !is_float(map.code[test.args[0]].dtype)) return -1;
   const int low = test.args[0], high = test.args[1], chosen = where.args[1], other = where.args[2];
@@ -204,7 +204,7 @@ void MapProgram::drop_unused_calls() {
   std::erase_if(calls_, [&](const Call& call) { return !is_used[call.value]; });
 }
 
-void MapProgram::assign_slots(const Step& map) {
+void MapProgram::assign_slots(const MapStep& map) {
   const int end = static_cast<int>(calls_.size());
   Indices last_use(dtypes_.size(), -1);
   for (int i = 0; i < end; ++i) {
@@ -332,8 +332,8 @@ void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows
 
 namespace {
 
-Step with_sums_stride(const Step& product, int64_t stride) {
-  Step map = *product.epilogue;
+MapStep with_sums_stride(const KernelStep& product, int64_t stride) {
+  MapStep map = *product.epilogue;
   for (Operand& input : map.inputs) {
     if (input.buffer == product.outputs[0].buffer) input.layout.strides = {stride, 1};
   }
@@ -346,7 +346,7 @@ int64_t even_tile(int64_t columns) {
 }
 
 // An operand that is wider than the tile is contiguous only row by row. A long row makes up for that, with no copy.
-int64_t rows_per_tile(int64_t tile_columns, const Step& map) {
+int64_t rows_per_tile(int64_t tile_columns, const MapStep& map) {
   const auto is_wider = [&](const Operand& operand) { return operand.layout.strides[0] > tile_columns; };
   const bool has_gaps = std::ranges::any_of(map.inputs, is_wider) || std::ranges::any_of(map.outputs, is_wider);
   return has_gaps && tile_columns >= 128 ? 1 : kTileElements / tile_columns;
@@ -354,7 +354,8 @@ int64_t rows_per_tile(int64_t tile_columns, const Step& map) {
 
 }  // namespace
 
-BlockEpilogue::BlockEpilogue(const Step& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns)
+BlockEpilogue::BlockEpilogue(const KernelStep& product, const Kernels& kernels, int64_t sums_stride,
+                             int64_t block_columns)
     : tile_columns_(even_tile(block_columns)),
       tile_rows_(rows_per_tile(tile_columns_, *product.epilogue)),
       map_(with_sums_stride(product, sums_stride)),

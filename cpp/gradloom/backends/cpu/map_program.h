@@ -29,7 +29,7 @@ class MapProgram {
   };
 
   // Tiles span the last two axes of the map, which has at least two, and have at most `tile_rows` rows.
-  MapProgram(const Step& map, const Kernels& kernels, int64_t tile_rows);
+  MapProgram(const MapStep& map, const Kernels& kernels, int64_t tile_rows);
 
   int64_t scratch_bytes() const { return slot_count_ * kSlotBytes; }
   size_t loop_count() const { return calls_.size(); }
@@ -73,11 +73,11 @@ class MapProgram {
   int add_call(MapFunction function, DType dtype, const Indices& args, const OpDef* formula = nullptr);
   int rounded(int value, DType dtype);
   int converted(int value, DType dtype);
-  int compile(const Step& map, int index, const Indices& values, const std::vector<bool>& is_absorbed);
-  int compile_choice(const Step& map, const Instruction& where, const Indices& values);
+  int compile(const MapStep& map, int index, const Indices& values, const std::vector<bool>& is_absorbed);
+  int compile_choice(const MapStep& map, const Instruction& where, const Indices& values);
   void skip_conversions(Access& output) const;
   void drop_unused_calls();
-  void assign_slots(const Step& map);
+  void assign_slots(const MapStep& map);
   void evaluate_slowly(const Call& call, const State& state, void* out, int64_t count) const;
 
   const Kernels& kernels_;
@@ -95,7 +95,7 @@ class MapProgram {
 class BlockEpilogue {
  public:
   // The sums' rows will lie `sums_stride` floats apart. Blocks have `block_columns` columns or fewer.
-  BlockEpilogue(const Step& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns);
+  BlockEpilogue(const KernelStep& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns);
 
   int64_t scratch_bytes() const { return program_.scratch_bytes(); }
   // `operands` are the epilogue's.
@@ -109,7 +109,7 @@ class BlockEpilogue {
   };
 
   int64_t tile_columns_, tile_rows_;
-  Step map_;
+  MapStep map_;
   MapProgram program_;
   std::vector<Stride> strides_;
 };

@@ -19,8 +19,8 @@ std::pair<int64_t, int64_t> taps_inside(const Window& window, int axis, int64_t 
 
 class PoolingJob final : public Job {
  public:
-  PoolingJob(const Step& step, const Setting& setting)
-      : op_(step.kernel),
+  PoolingJob(const KernelStep& step, const Setting& setting)
+      : op_(step.op),
         is_gradient_(op_ == &kMaxPoolGrad || op_ == &kSumPoolGrad),
         kernels_(step.shape()[1] <= 8 ? narrower(setting.kernels) : setting.kernels) {
     const Shape &images = is_gradient_ ? step.shape() : step.inputs[0].layout.shape,
@@ -106,6 +106,8 @@ class PoolingJob final : public Job {
 
 }  // namespace
 
-JobPtr pooling_job(const Step& step, const Setting& setting) { return std::make_unique<PoolingJob>(step, setting); }
+JobPtr pooling_job(const KernelStep& step, const Setting& setting) {
+  return std::make_unique<PoolingJob>(step, setting);
+}
 
 }  // namespace gradloom::cpu

@@ -12,7 +12,7 @@ using Loop = Offsets::Loop;
 
 constexpr int64_t kLargestTable = 16 << 10;
 
-void describe_matmul(ProductForm& form, const Step& step) {
+void describe_matmul(ProductForm& form, const KernelStep& step) {
   const Layout &a = step.inputs[0].layout, &b = step.inputs[1].layout, c = Layout::row_major(step.shape());
   const int64_t row = a.rank() - 2, column = row + 1;
   const auto along = [](const Layout& layout, int64_t first, int64_t end) {
@@ -55,7 +55,7 @@ Offsets pixels(Loop images, Loop rows, Loop columns, bool by_row, int64_t base =
 
 // The sizes of a forward convolution, whichever of its three products is wanted.
 struct Convolution {
-  Convolution(const Step& step, const Shape& images, const Shape& results)
+  Convolution(const KernelStep& step, const Shape& images, const Shape& results)
       : window(Window::of(step.attrs)),
         groups(step.attrs.one("groups")),
         batch(images[0]),
@@ -116,7 +116,7 @@ struct Convolution {
   bool is_depthwise;
 };
 
-void describe_conv(ProductForm& form, const Step& step) {
+void describe_conv(ProductForm& form, const KernelStep& step) {
   const Convolution conv(step, step.inputs[0].layout.shape, step.shape());
   const PaddedImages& x = form.padding.emplace(conv.padded_input());
   const auto bands = !conv.may_have_bands()
@@ -129,7 +129,7 @@ void describe_conv(ProductForm& form, const Step& step) {
   conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
 }
 
-void describe_filter_grad(ProductForm& form, const Step& step) {
+void describe_filter_grad(ProductForm& form, const KernelStep& step) {
   const Convolution conv(step, step.inputs[0].layout.shape, step.inputs[1].layout.shape);
   const PaddedImages& x = form.padding.emplace(conv.padded_input());
   const auto bands = !conv.may_have_bands()
@@ -168,7 +168,7 @@ std::vector<Phase> phases_of(const Convolution& conv, int axis) {
   return phases;
 }
 
-void describe_input_grad(ProductForm& form, const Step& step) {
+void describe_input_grad(ProductForm& form, const KernelStep& step) {
   const Convolution conv(step, step.shape(), step.inputs[0].layout.shape);
   const std::vector<Phase> phases[] = {phases_of(conv, 0), phases_of(conv, 1)};
   Window::Pair before{}, end = conv.result_size;
@@ -245,6 +245,11 @@ const int64_t* Offsets::range(int64_t first, int64_t count, int64_t* room) const
   return room;
 }
 
+void Offsets::describe(Ints& numbers) const {
+  numbers.insert(numbers.end(), {base_, std::ssize(loops_)});
+  for (const auto& [count, stride] : loops_) numbers.insert(numbers.end(), {count, stride});
+}
+
 void Offsets::tabulate() {
   if (count_ > kLargestTable) return;
   Ints table(count_);
@@ -273,25 +278,24 @@ void PaddedImages::fill(const Kernels& kernels, const float* images, float* padd
   }
 }
 
-ProductForm::ProductForm(Step step) {
-  if (step.packs_weights) step.outputs[0].layout = Layout::row_major(step.attrs.list("product shape"));
-  if (step.kernel == &kMatmul)
+ProductForm::ProductForm(const KernelStep& step) {
+  if (step.op == &kMatmul)
     describe_matmul(*this, step);
-  else if (step.kernel == &kConv)
+  else if (step.op == &kConv)
     describe_conv(*this, step);
-  else if (step.kernel == &kConvInputGrad)
+  else if (step.op == &kConvInputGrad)
     describe_input_grad(*this, step);
-  else if (step.kernel == &kConvFilterGrad)
+  else if (step.op == &kConvFilterGrad)
     describe_filter_grad(*this, step);
   else
-    fail("the cpu backend has no kernel for ", step.kernel->name);
+    fail("the cpu backend has no kernel for ", step.op->name);
   if (padding && !padding->is_needed()) padding.reset();
 }
 
-std::optional<FinishOperands> FinishOperands::of(const Step& product) {
+std::optional<FinishOperands> FinishOperands::of(const KernelStep& product) {
   FinishOperands finish;
   if (!product.epilogue) return finish;
-  const Step& map = *product.epilogue;
+  const MapStep& map = *product.epilogue;
 
   const auto is_matrix = [](const Operand& operand) {
     return operand.dtype == DType::Float32 && operand.layout.is_row_major();

@@ -25,6 +25,8 @@ class Offsets {
   int64_t at(int64_t index) const;
   // `count` offsets from `first` on: from the table if there is one, else written to `room`.
   const int64_t* range(int64_t first, int64_t count, int64_t* room) const;
+  // Appends numbers that determine the offsets.
+  void describe(Ints& numbers) const;
   // Keeps all offsets, unless there are very many.
   void tabulate();
 
@@ -71,7 +73,7 @@ struct ProductForm {
     std::vector<Band> bands{};  // Empty, or covering all rows in order.
   };
 
-  explicit ProductForm(Step step);
+  explicit ProductForm(const KernelStep& step);
 
   int64_t rows() const { return parts[0].a_rows.count(); }
   int64_t depth() const { return parts[0].a_depth.count(); }
@@ -92,19 +94,19 @@ struct FinishOperands {
   int output = 2, addend = -1, bias = -1, gate = -1;
   bool relu = false;
 
-  static std::optional<FinishOperands> of(const Step& product);
+  static std::optional<FinishOperands> of(const KernelStep& product);
 };
 
 // Null unless the step is a matrix product with very few rows or columns, which is best done without packing.
-JobPtr skinny_product_job(const Step& step, const Setting& setting);
+JobPtr skinny_product_job(const KernelStep& step, const Setting& setting);
 
 // The dense job of a step, wrapped so that it skips the zeros of a sparse operand, if that could pay.
-JobPtr skipping_zeros(JobPtr dense, const Step& step, const Setting& setting);
+JobPtr skipping_zeros(JobPtr dense, const KernelStep& step, const Setting& setting);
 
 // The side of the output tiles, 2 or 4, with which Winograd's method would run this convolution once its weights are
 // packed; 0 if it would not.
-int64_t winograd_tile(const Step& step, const Setting& setting);
-// For the convolution, or for the step that packs its weights.
-JobPtr winograd_job(const Step& step, const Setting& setting);
+int64_t winograd_tile(const KernelStep& step, const Setting& setting);
+JobPtr winograd_job(const KernelStep& step, const Setting& setting);
+JobPtr winograd_pack_job(const KernelStep& step, const Setting& setting);
 
 }  // namespace gradloom::cpu

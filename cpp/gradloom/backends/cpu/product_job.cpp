@@ -9,16 +9,9 @@
 namespace gradloom::cpu {
 namespace {
 
-JobPtr pack_job(const Step& step, const Setting& setting) {
-  const ProductForm form(step);
-  const Panels panels(form, setting.kernels);
-  const Packer packer(form, panels, setting);
-  return make_job([=](const Frame& frame) { packer.run(frame, form, panels, frame.operand(2), false); });
-}
-
 class ProductJob final : public Job {
  public:
-  ProductJob(const Step& step, const Setting& setting)
+  ProductJob(const KernelStep& step, const Setting& setting)
       : form_(step),
         panels_(form_, setting.kernels),
         finish_(FinishOperands::of(step)),
@@ -97,7 +90,7 @@ class ProductJob final : public Job {
     }
   };
 
-  void lay_out_scratch(const Step& step, const Setting& setting) {
+  void lay_out_scratch(const KernelStep& step, const Setting& setting) {
     const int64_t rows = blocking_.block_rows, depth = blocking_.block_depth, columns = blocking_.block_columns;
     const auto take = [&](int64_t bytes) { return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64)); };
     room_ = {take(rows * 8), take(rows * 8), take(depth * 8), take(depth * 8)};
@@ -301,15 +294,21 @@ class ProductJob final : public Job {
 
 }  // namespace
 
-JobPtr product_job(const Step& step, const Setting& setting) {
-  if ((step.packs_weights || step.has_packed_weights) && winograd_tile(step, setting))
-    return winograd_job(step, setting);
-  if (step.packs_weights) return pack_job(step, setting);
+JobPtr pack_job(const PackStep& step, const Setting& setting) {
+  if (winograd_tile(step.product, setting)) return winograd_pack_job(step.product, setting);
+  const ProductForm form(step.product);
+  const Panels panels(form, setting.kernels);
+  const Packer packer(form, panels, setting);
+  return make_job([=](const Frame& frame) { packer.run(frame, form, panels, frame.operand(2), false); });
+}
+
+JobPtr product_job(const KernelStep& step, const Setting& setting) {
+  if (step.has_packed_weights && winograd_tile(step, setting)) return winograd_job(step, setting);
   if (JobPtr skinny = skinny_product_job(step, setting)) return skinny;
   return skipping_zeros(std::make_unique<ProductJob>(step, setting), step, setting);
 }
 
-bool takes_epilogue(const Step& product, const Setting& setting) {
+bool takes_epilogue(const KernelStep& product, const Setting& setting) {
   const ProductForm form(product);
   if (winograd_tile(product, setting)) return FinishOperands::of(product).has_value();
   const bool is_sliced = product.inputs[0].batch_axis >= 0;
@@ -322,21 +321,26 @@ bool takes_epilogue(const Step& product, const Setting& setting) {
 }
 
 // The addend is read by the same tile that first writes its place.
-int replaceable_input(const Step& product) {
+int replaceable_input(const KernelStep& product) {
   const auto finish = FinishOperands::of(product);
   return finish && finish->addend >= 0 ? finish->addend - FinishOperands::kFirst : -1;
 }
 
-int64_t packed_bytes(const Step& product, const Setting& setting) {
+std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& setting) {
   const ProductForm form(product);
   const Panels panels(form, setting.kernels);
-  if (const int64_t tile = winograd_tile(product, setting))
-    return packed_part_starts(form, panels).back() / 9 * (tile + 2) * (tile + 2) * sizeof(float);
+  const int64_t tile = winograd_tile(product, setting),
+                bytes = byte_size(DType::Float32, packed_part_starts(form, panels).back());
+  Ints format{tile, panels.width, form.columns, form.b_column_stride};
+  form.b_items.describe(format);
+  for (const ProductForm::Part& part : form.parts) part.b_depth.describe(format);
+  if (tile) return PackedForm{bytes / 9 * (tile + 2) * (tile + 2), format};
   const bool is_batch = form.b_items.count() > 1 && !form.is_grouped;
   // Packing a second copy of the weights gains nothing for so few rows.
   const bool streams_weights = std::min(form.rows(), form.columns) <= 8 && skinny_product_job(product, setting);
-  if (is_batch || form.is_channelwise || product.kernel->batching == Batching::Summed || streams_weights) return 0;
-  return byte_size(DType::Float32, packed_part_starts(form, panels).back());
+  if (is_batch || form.is_channelwise || product.op->batching == Batching::Summed || streams_weights || bytes == 0)
+    return std::nullopt;
+  return PackedForm{bytes, format};
 }
 
 }  // namespace gradloom::cpu

@@ -29,7 +29,7 @@ JobPtr range_job(const Setting& setting, int64_t count, double cycles_each, Body
 
 // A job that calls body(input row, output row, scratch) for each row.
 template <class In, class Out, class Body>
-JobPtr each_row_job(const Step& step, const Setting& setting, double cycles_per_element, Body body,
+JobPtr each_row_job(const KernelStep& step, const Setting& setting, double cycles_per_element, Body body,
                     int64_t scratch_bytes = 0) {
   const int64_t columns = step.inputs[0].layout.shape.back(), results = step.shape().back();
   return range_job(
@@ -41,7 +41,7 @@ JobPtr each_row_job(const Step& step, const Setting& setting, double cycles_per_
       scratch_bytes);
 }
 
-JobPtr normalizing_job(const Step& step, const Setting& setting, RowFunction kernel) {
+JobPtr normalizing_job(const KernelStep& step, const Setting& setting, RowFunction kernel) {
   const int64_t columns = step.shape().back();
   const auto epsilon = static_cast<float>(step.attrs.scalar.real);
   return range_job(setting, element_count(step.shape()) / columns, 1.5 * static_cast<double>(columns) + 50,
@@ -51,7 +51,7 @@ JobPtr normalizing_job(const Step& step, const Setting& setting, RowFunction ker
                    });
 }
 
-JobPtr label_loss_job(const Step& step, const Setting& setting) {
+JobPtr label_loss_job(const KernelStep& step, const Setting& setting) {
   const int64_t classes = step.inputs[0].layout.shape[1], ignored = step.attrs.one("ignore");
   const auto kernel = setting.kernels.label_loss;
   return range_job(setting, step.shape()[0], static_cast<double>(classes) + 60,
@@ -66,7 +66,7 @@ JobPtr label_loss_job(const Step& step, const Setting& setting) {
 }
 
 template <class Element, class Total>
-JobPtr cumulative_sum_job(const Step& step, const Setting& setting) {
+JobPtr cumulative_sum_job(const KernelStep& step, const Setting& setting) {
   const int64_t columns = step.shape().back();
   return each_row_job<Element, Element>(step, setting, 3, [=](const Element* in, Element* out, std::byte*) {
     Total total = 0;
@@ -74,7 +74,7 @@ JobPtr cumulative_sum_job(const Step& step, const Setting& setting) {
   });
 }
 
-JobPtr arg_extreme_job(const Step& step, const Setting& setting) {
+JobPtr arg_extreme_job(const KernelStep& step, const Setting& setting) {
   const int64_t columns = step.inputs[0].layout.shape.back();
   const bool largest = step.attrs.one("largest");
   if (is_float(step.inputs[0].dtype)) {
@@ -98,7 +98,7 @@ uint64_t sort_key(float value) {
 
 // An entry holds a key above an index, so entries are distinct and any sort of them is stable.
 template <class Element, class Entry>
-JobPtr argsort_job(const Step& step, const Setting& setting) {
+JobPtr argsort_job(const KernelStep& step, const Setting& setting) {
   const int64_t columns = step.inputs[0].layout.shape.back(), count = step.shape().back();
   const uint64_t flip = step.attrs.one("largest") ? ~uint64_t{0} : 0;
   constexpr int kIndexBits = sizeof(Entry) * 4;
@@ -116,7 +116,8 @@ JobPtr argsort_job(const Step& step, const Setting& setting) {
 
 // The indices of a gather or scatter, over (outer, picks, inner).
 struct Picks {
-  Picks(const Step& step, int64_t axis_size) : op(step.kernel->name), size(axis_size), wraps(step.attrs.one("wraps")) {
+  Picks(const KernelStep& step, int64_t axis_size)
+      : op(step.op->name), size(axis_size), wraps(step.attrs.one("wraps")) {
     std::ranges::copy(step.inputs[1].layout.shape, shape.begin());
     std::ranges::copy(step.inputs[1].layout.strides, strides.begin());
   }
@@ -152,7 +153,7 @@ template <class Item>
 }
 
 template <class Item>
-JobPtr gather_job(const Step& step, const Setting& setting) {
+JobPtr gather_job(const KernelStep& step, const Setting& setting) {
   const Picks given(step, step.inputs[0].layout.shape[1]);
   const double cycles = 4 + static_cast<double>(given.shape[2]) * (given.picks_whole_rows() ? 0.25 : 2);
   return range_job(setting, given.shape[0] * given.shape[1], cycles,
@@ -182,7 +183,7 @@ JobPtr gather_job(const Step& step, const Setting& setting) {
 
 // Threads own columns of the output, never updates, so that the order of each sum is fixed.
 template <class Element>
-JobPtr scatter_job(const Step& step, const Setting& setting) {
+JobPtr scatter_job(const KernelStep& step, const Setting& setting) {
   const Picks given(step, step.shape()[1]);
   const int64_t pieces =
       given.shape[0] >= setting.threads ? 1 : std::clamp<int64_t>(given.shape[2] / 32, 1, setting.threads);
@@ -215,7 +216,7 @@ JobPtr scatter_job(const Step& step, const Setting& setting) {
                    });
 }
 
-JobPtr random_job(const Step& step, const Setting& setting) {
+JobPtr random_job(const KernelStep& step, const Setting& setting) {
   const int64_t stream = step.attrs.one("stream");
   const auto kernel = setting.kernels.random;
   return range_job(
@@ -225,7 +226,7 @@ JobPtr random_job(const Step& step, const Setting& setting) {
       });
 }
 
-JobPtr host_job(const Step& step) {
+JobPtr host_job(const KernelStep& step) {
   auto inputs = std::make_shared<std::vector<const void*>>(step.inputs.size());
   return make_job([inputs, attrs = step.attrs](const Frame& frame) {
     std::copy_n(frame.operands, inputs->size(), inputs->begin());
@@ -235,8 +236,8 @@ JobPtr host_job(const Step& step) {
 
 }  // namespace
 
-JobPtr row_job(const Step& step, const Setting& setting) {
-  const OpDef* op = step.kernel;
+JobPtr row_job(const KernelStep& step, const Setting& setting) {
+  const OpDef* op = step.op;
   if (op == &kIota) {
     return range_job(setting, step.shape()[0], 1, [](const Frame& frame, int64_t first, int64_t end, std::byte*) {
       std::iota(frame.operand<int64_t>(0) + first, frame.operand<int64_t>(0) + end, first);

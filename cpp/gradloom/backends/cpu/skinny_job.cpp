@@ -40,7 +40,7 @@ std::optional<Skinny> skinny_form(const ProductForm& form, const Kernels& kernel
 
 class SkinnyJob final : public Job {
  public:
-  SkinnyJob(const Step& step, ProductForm form, const Skinny& skinny, const Setting& setting)
+  SkinnyJob(const KernelStep& step, ProductForm form, const Skinny& skinny, const Setting& setting)
       : form_(std::move(form)), skinny_(skinny) {
     const double cycles = static_cast<double>(form_.c_items.count() * skinny.columns * skinny.depth) *
                           (0.1 + static_cast<double>(skinny.rows) / 16);
@@ -90,8 +90,8 @@ class SkinnyJob final : public Job {
 
 }  // namespace
 
-JobPtr skinny_product_job(const Step& step, const Setting& setting) {
-  if (step.kernel != &kMatmul || step.has_packed_weights || step.sums_over_batch) return nullptr;
+JobPtr skinny_product_job(const KernelStep& step, const Setting& setting) {
+  if (step.op != &kMatmul || step.has_packed_weights || step.sums_over_batch) return nullptr;
   ProductForm form(step);
   const auto skinny = skinny_form(form, setting.kernels);
   return skinny ? std::make_unique<SkinnyJob>(step, std::move(form), *skinny, setting) : nullptr;

@@ -19,7 +19,7 @@ constexpr int64_t kPieceFloats = 6144;
 // A product as `lines` rows of a sparse operand times a dense one. If b is the sparse one, that is the transpose.
 class SparseProduct {
  public:
-  SparseProduct(const Step& step, const ProductForm& form, const Setting& setting, bool is_transposed)
+  SparseProduct(const KernelStep& step, const ProductForm& form, const Setting& setting, bool is_transposed)
       : kernels_(setting.kernels),
         is_transposed_(is_transposed),
         lines_(is_transposed ? form.columns : form.rows()),
@@ -90,7 +90,7 @@ class SparseProduct {
     int32_t* starts;
   };
 
-  void lay_out_scratch(const Step& step, const Setting& setting) {
+  void lay_out_scratch(const KernelStep& step, const Setting& setting) {
     const int64_t lines = ceil_div(lines_, line_shares_),
                   columns = ceil_div(ceil_div(columns_, group_), column_shares_) * group_,
                   chunks = std::min(ceil_div(depth_, chunk_), kMostChunks) + 1;
@@ -245,8 +245,8 @@ class SparseOrDenseJob final : public Job {
 
 }  // namespace
 
-JobPtr skipping_zeros(JobPtr dense, const Step& step, const Setting& setting) {
-  if (step.kernel != &kMatmul || step.sums_over_batch || step.shape().size() != 2) return dense;
+JobPtr skipping_zeros(JobPtr dense, const KernelStep& step, const Setting& setting) {
+  if (step.op != &kMatmul || step.sums_over_batch || step.shape().size() != 2) return dense;
   const int64_t depth = step.inputs[0].layout.shape[1];
   if (static_cast<double>(element_count(step.shape())) * static_cast<double>(depth) < kLeastProducts) return dense;
   const ProductForm form(step);

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kLeastChannels = 24;
 
 // Packed weights are [panel][point][input channel][panel width], in the order in which a task reads them.
-JobPtr filter_job(const Step& step, const Setting& setting, int64_t tile) {
+JobPtr filter_job(const KernelStep& step, const Setting& setting, int64_t tile) {
   const Panels panels(ProductForm(step), setting.kernels);
   const int64_t outputs = step.inputs[1].layout.shape[0], inputs = step.inputs[1].layout.shape[1],
                 points = (tile + 2) * (tile + 2);
@@ -33,7 +33,7 @@ JobPtr filter_job(const Step& step, const Setting& setting, int64_t tile) {
 // A task transforms a batch of tiles, and then takes them through its panels one by one, to the finished output.
 class WinogradJob final : public Job {
  public:
-  WinogradJob(const Step& step, const Setting& setting, int64_t tile)
+  WinogradJob(const KernelStep& step, const Setting& setting, int64_t tile)
       : panels_(ProductForm(step), setting.kernels),
         transforms_(panels_.kernels.winograd[tile / 4]),
         finish_(*FinishOperands::of(step)),
@@ -152,8 +152,8 @@ class WinogradJob final : public Job {
 
 }  // namespace
 
-int64_t winograd_tile(const Step& step, const Setting& setting) {
-  if (!setting.fast_math || step.kernel != &kConv || step.attrs.one("groups") != 1) return 0;
+int64_t winograd_tile(const KernelStep& step, const Setting& setting) {
+  if (!setting.fast_math || step.op != &kConv || step.attrs.one("groups") != 1) return 0;
   const Window window = Window::of(step.attrs);
   const Shape &filter = step.inputs[1].layout.shape,
               &result = step.attrs.list("shape");  // Of the whole batch, so that slices agree.
@@ -169,9 +169,12 @@ int64_t winograd_tile(const Step& step, const Setting& setting) {
   return cost(tile, (tile + 2) * (tile + 2)) * 5 < cost(1, 9) * 4 ? tile : 0;
 }
 
-JobPtr winograd_job(const Step& step, const Setting& setting) {
-  const int64_t tile = winograd_tile(step, setting);
-  return step.packs_weights ? filter_job(step, setting, tile) : std::make_unique<WinogradJob>(step, setting, tile);
+JobPtr winograd_job(const KernelStep& step, const Setting& setting) {
+  return std::make_unique<WinogradJob>(step, setting, winograd_tile(step, setting));
+}
+
+JobPtr winograd_pack_job(const KernelStep& step, const Setting& setting) {
+  return filter_job(step, setting, winograd_tile(step, setting));
 }
 
 }  // namespace gradloom::cpu

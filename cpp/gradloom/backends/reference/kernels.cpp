@@ -71,7 +71,7 @@ Scalar combined(const OpDef& op, DType dtype, Scalar a, Scalar b) {
                          : Scalar::of_integer(op.formula.integer(a.integer, b.integer, 0));
 }
 
-void map(const Step& step, const Call& call) {
+void map(const MapStep& step, const Call& call) {
   std::vector<std::optional<Totals>> totals(step.results.size());
   for (size_t i = 0; i < totals.size(); ++i) {
     if (step.results[i].combine) totals[i].emplace(call.out[i], step.results[i].neutral);
@@ -314,7 +314,7 @@ void call_host(const Call& call) {
 
 }  // namespace
 
-void run_step(const Plan& plan, const Step& step) {
+void run_step(const Plan& plan, const Step& whole) {
   static const std::unordered_map<const OpDef*, void (*)(const Call&)> kernels{
       {&kMatmul, matrix_product},
       {&kConv, conv_forward},
@@ -337,14 +337,17 @@ void run_step(const Plan& plan, const Step& step) {
       {&kIota, count_up},
       {&kRandom, draw},
       {&kHostCall, call_host}};
-  Call call{step.attrs, {}, {}};
+  const Computation& step = *whole.computation();
+  const auto* kernel = whole.as<KernelStep>();
+  const Attrs none;
+  Call call{kernel ? kernel->attrs : none, {}, {}};
   for (const Operand& input : step.inputs) call.in.push_back({plan.addresses[input.buffer], input.dtype, input.layout});
   for (const Operand& output : step.outputs)
     call.out.push_back({plan.addresses[output.buffer], output.dtype, output.layout});
-  if (step.is_map())
-    map(step, call);
+  if (kernel)
+    kernels.at(kernel->op)(call);
   else
-    kernels.at(step.kernel)(call);
+    map(*whole.as<MapStep>(), call);
 }
 
 }  // namespace gradloom::reference

@@ -12,8 +12,10 @@ class ReferenceExecutable final : public Executable {
  public:
   explicit ReferenceExecutable(const Plan& plan) : plan_(plan) {}
 
-  void run_setup() override {
-    for (const Step& step : plan_.setup) reference::run_step(plan_, step);
+  void rebind() override {}
+
+  void run_setup(std::span<const int> steps) override {
+    for (int step : steps) reference::run_step(plan_, plan_.setup[step]);
   }
 
   void run() override {
