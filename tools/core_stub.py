@@ -21,6 +21,7 @@ REWRITES = [
     (r"import numpy\n", "import numpy\nimport numpy.typing\n"),
     (r"(def shape\(self\) -> tuple):", r"\1[int, ...]:"),
     (r"(def share\(self\) -> tuple):", r"\1[typing.Any, int, list[int]]:"),
+    (r"(def refuse\(.*\) -> )None", r"\1typing.NoReturn"),
     (r"\btuple(?![\[\w])", "tuple[typing.Any, ...]"),
     (r"\bdict(?![\[\w])", "dict[typing.Any, typing.Any]"),
     (r"\blist(?![\[\w])", "list[typing.Any]"),

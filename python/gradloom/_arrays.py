@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -14,6 +13,8 @@ from . import _core
 
 Array = NDArray[Any]
 IntOrInts = SupportsIndex | Iterable[SupportsIndex]
+# One integer or several, as a list.
+ints = _core.ints
 
 # What data of a dtype that tensors do not have is stored as.
 _WIDENED = {
@@ -42,17 +43,6 @@ def natural_dtype(array: Array) -> str:
 def _stored_as(dtype: np.dtype[Any]) -> str:
     is_small_float = dtype.itemsize == 1 and dtype.name.startswith("float")
     return _core.check_dtype("float32" if is_small_float else _WIDENED.get(dtype.name, dtype.name))
-
-
-def ints(values: IntOrInts) -> list[int]:
-    """One integer or several, as a list."""
-    if isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0:
-        result = [operator.index(value) for value in values]
-    else:
-        result = [operator.index(values)]  # type: ignore[arg-type]
-    if any(value.bit_length() > 63 for value in result):
-        raise ValueError(f"{max(result, key=abs)} does not fit 64 bits")
-    return result
 
 
 def converted(data: object, handle: _core.Tensor) -> Array:

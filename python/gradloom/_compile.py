@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
+from . import _core
 from ._arrays import Array, natural_dtype
 from ._frontend import Context, Graph, Tensor, open_contexts
 from ._traces import Traces, Watch
@@ -123,11 +125,8 @@ class Compiled:
         used = [graph.context for graph in self.graphs]
         candidates.sort(key=lambda context: context not in used)
         for context in candidates[:-1]:
-            try:
+            with contextlib.suppress(_core.ContextMismatchError):
                 return self._trace(context, call, arrays, watch)
-            except ValueError as error:
-                if "different context" not in str(error):
-                    raise
         return self._trace(candidates[-1], call, arrays, watch)
 
     def _trace(self, context: Context, call: Any, arrays: list[Array], watch: Watch) -> _Entry:
@@ -147,7 +146,7 @@ class Compiled:
             graph, result = returned, _mapped(place, returned.outputs)
             result = result[0] if len(result) == 1 else result
             if graph.context is not context:
-                raise ValueError("compile: the function returned a graph of a different context")
+                raise _core.ContextMismatchError("compile: the function returned a graph of a different context")
         else:
             result = _mapped(place, returned)
             if not outputs:

@@ -59,6 +59,22 @@ MISTAKES = [
     ("x.reshape(3.0, 2)", TypeError, "reshape: shape must be an integer"),
     ("gl.one_hot(labels, 2**70)", ValueError, "one_hot: num_classes does not fit 64 bits"),
     ("ctx.graph([x, w])", TypeError, "graph: outputs must be a Tensor"),
+    ("gl.conv2d(images, images, None, None)", TypeError, "conv2d: stride must be an integer"),
+    ("gl.conv2d(images, images, padding=(1, 0.5))", TypeError, "conv2d: each item of padding", "0.5"),
+    ("gl.concat([x, 'w'])", TypeError, "concat: each item of arrays must be a Tensor"),
+    ("gl.stack(None)", TypeError, "stack: arrays must be a sequence"),
+    ("gl.split(x, 1, '0')", TypeError, "split: axis must be an integer"),
+    ("gl.mean(x, dim=0)", TypeError, "mean() got an unexpected keyword argument 'dim'"),
+    ("x[: labels[0]]", TypeError, "tensor", "slice bound", "fixed when a graph is built", "gl.take"),
+    ("x[:, labels[0] :]", TypeError, "slice bound"),
+    ("x[:: ctx.constant(2)]", TypeError, "slice bound"),
+    ("range(labels[0])", TypeError, "a count", "int(tensor)"),
+    ("x.reshape(labels)", TypeError, "reshape: shape", "not Tensor", "fixed when a graph is built"),
+    ("ctx.zeros((2, labels[1]))", TypeError, "zeros: shape", "fixed when a graph is built"),
+    ("gl.sum(x, labels[0])", TypeError, "sum: axis", "fixed when a graph is built"),
+    ("gl.concat([x, x], labels[0])", TypeError, "concat: axis", "fixed when a graph is built"),
+    ("gl.one_hot(labels, labels[1])", TypeError, "one_hot: num_classes", "fixed when a graph is built"),
+    ("gl.leaky_relu(x, w[0, 0])", TypeError, "leaky_relu: negative_slope", "fixed when a graph is built"),
     ("ctx.input((2,), name=3)", TypeError, "name must be a string"),
 ]
 
@@ -78,6 +94,11 @@ def test_mistakes(backend, mistake):
         eval(expression, {"gl": gl, "np": np, "ctx": ctx, **names})
     assert [part for part in parts if part not in str(raised.value)] == [], str(raised.value)
     assert "\n" not in str(raised.value)
+
+
+def test_a_tensor_that_cannot_change_serves_as_a_setting():
+    labels = gl.Context().constant([0, 2])
+    assert gl.one_hot(labels, labels.max() + 1).numpy().tolist() == [[1, 0, 0], [0, 0, 1]]
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

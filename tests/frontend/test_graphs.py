@@ -260,3 +260,8 @@ def test_the_same_seed_and_thread_count_give_the_same_bits(threads):
         return b"".join(p.numpy().tobytes() for p in update.parameters)
 
     assert trained(7) == trained(7) == trained(7) != trained(8)
+
+
+def test_the_package_exports_what_the_op_families_define_and_nothing_that_they_import():
+    assert {"relu", "topk", "conv2d", "Context", "fit"} <= set(gl.__all__) <= set(dir(gl))
+    assert not any(hasattr(gl, name) for name in ("call", "np", "Axes", "TensorLike", "Padding", "variant"))

@@ -85,7 +85,8 @@ def test_jax_both_ways():
             theirs = jnp.array([[1, 2, 3], [4, 5, 6]], dtype)
             ours = gl.from_dlpack(ctx, theirs, copy=False)
             assert ours.dtype == theirs.dtype and (ours * 2).numpy().tolist() == [[2, 4, 6], [8, 10, 12]]
-            assert torch.from_dlpack(ours).data_ptr() == theirs.unsafe_buffer_pointer()
+            torch.from_dlpack(ours).zero_()
+            assert theirs.tolist() == [[1, 2, 3], [4, 5, 6]]
             leaf = ctx.state(ours.numpy())
             back = jnp.from_dlpack(leaf)
             assert back.dtype == theirs.dtype and back.tolist() == theirs.tolist()
@@ -164,11 +165,84 @@ def test_each_side_keeps_the_memory_alive_and_then_frees_it(ctx):
         np.from_dlpack(tensor)
 
 
-def test_the_address_in_a_capsule():
-    from gradloom._frontend.dlpack import _address_of
+@pytest.mark.parametrize("copy", [None, False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pytorch_cannot_overwrite_a_constant(ctx, dtype, copy):
+    constant = ctx.constant([1, 1], dtype)
+    theirs = torch.from_dlpack(constant, copy=copy)
+    assert theirs.tolist() == [1, 1]
+    theirs.zero_()
+    assert constant.numpy().tolist() == [1, 1] and torch.from_dlpack(constant).tolist() == [1, 1]
 
-    for source in (torch.arange(9)[2:], torch.ones(3, 4)[1:, 1::2]):
-        assert _address_of(source) == source.data_ptr()
+
+def test_pytorch_cannot_reach_a_frozen_graph_or_a_computed_value(ctx):
+    w = ctx.param([1.0, 2.0])
+    before, doubled = torch.from_dlpack(w), w * 2
+    frozen = ctx.graph(w, doubled).freeze()
+    torch.from_dlpack(doubled).zero_()
+    assert doubled.numpy().tolist() == [2, 4]
+    before.zero_()
+    assert np.array_equal(frozen.run(), [[1, 2], [2, 4]])
+
+
+@pytest.fixture(params=["bytes", "mapped file", "view"])
+def read_only(request, tmp_path):
+    values = np.float32([1, 2, 3])
+    if request.param == "bytes":
+        return np.frombuffer(values.tobytes(), "float32")
+    if request.param == "view":
+        return np.broadcast_to(values, 3)
+    np.save(tmp_path / "values.npy", values)
+    return np.load(tmp_path / "values.npy", mmap_mode="r")
+
+
+def test_nothing_writes_to_read_only_memory(ctx, read_only):
+    tensor, batch = gl.from_dlpack(ctx, read_only, copy=False), ctx.constant(BASE.T)
+    for write in [
+        lambda: tensor.set([0], offset=1),
+        lambda: gl.init.normal(tensor),
+        lambda: ctx.graph(tensor).run({tensor: [0, 0, 0]}),
+        lambda: ctx.graph(tensor).profile({tensor: [0, 0, 0]}),
+        lambda: ctx.graph().assign({tensor: 0}).run(),
+        lambda: ctx.graph(gl.batch_norm(batch, tensor, ctx.state(np.ones(3)), training=True)).run(),
+        lambda: setattr(tensor, "requires_grad", True),
+        lambda: gl.optim.SGD(1).step_graph([tensor]).run(),
+    ]:
+        with pytest.raises(ValueError):
+            write()
+    torch.from_dlpack(tensor).zero_()
+    trained = gl.from_dlpack(ctx, read_only, trainable=True)
+    ctx.graph().backward(gl.sum(trained)).optimize(gl.optim.SGD(1)).run()
+    assert trained.numpy().tolist() == [0, 1, 2] and read_only.tolist() == tensor.numpy().tolist() == [1, 2, 3]
+
+
+def test_a_read_only_view_follows_the_array_behind_it(ctx):
+    source = np.eye(2, dtype="float32")
+    view = source.view()
+    view.flags.writeable = False
+    tensor = gl.from_dlpack(ctx, view)
+    graph = ctx.graph(ctx.ones((1, 2)) @ (tensor * 2))
+    for value in (5, 6):
+        source[0, 1] = value
+        assert graph.run().tolist() == [[2, 2 + 2 * value]]
+    with pytest.raises(BufferError, match="constant"):
+        np.from_dlpack(tensor, copy=False)
+
+
+def test_offsets_gaps_and_wide_dtypes_from_pytorch(ctx):
+    grid = torch.arange(12).reshape(3, 4)
+    for source in (grid[1:], grid[1:, 1::2], grid.T.double(), grid.to(torch.int8), grid[1, 1], grid[:0]):
+        assert np.array_equal(gl.from_dlpack(ctx, source).numpy(), source.numpy())
+
+
+def test_a_capsule_frees_its_memory_whether_or_not_it_is_used(ctx):
+    for consume in (lambda tensor: tensor.__dlpack__(), torch.from_dlpack, lambda tensor: gl.from_dlpack(ctx, tensor)):
+        source = np.ones(3, "float32")
+        watched, held = weakref.ref(source), consume(gl.from_dlpack(ctx, source))
+        del source
+        assert watched() is not None
+        del held
+        assert watched() is None
 
 
 def test_misuse(ctx):

@@ -99,7 +99,8 @@ Tensors grad(const Tensor& scalar, const Tensors& tensors) {
 }
 
 Graph backward(const Graph& forward, const Tensor& loss, bool accumulate) {
-  if (loss.context() != forward.context) fail("backward: ", loss, " belongs to a different context");
+  if (loss.context() != forward.context)
+    fail<ContextMismatchError>("backward: ", loss, " belongs to a different context");
   if (forward.frozen) fail("backward: a frozen graph has no parameters");
   if (!forward.params.empty()) fail("backward: the graph is already a backward graph");
   check_scalar("backward", loss);

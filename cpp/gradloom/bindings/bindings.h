@@ -51,6 +51,8 @@ void bind_tensors(py::module_& module);
 void bind_graphs(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_backends(py::module_& module);
+void bind_arguments(py::module_& module);
+void bind_dlpack(py::module_& module);
 
 const py::dtype& numpy_dtype(DType dtype);
 py::array new_array(const TensorType& type);

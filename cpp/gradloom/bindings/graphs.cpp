@@ -18,7 +18,8 @@ const Tensor& fed_leaf(Runner& runner, py::handle key) {
     fail<TypeError>("run: feeds are keyed by tensors or their names, not by ", Py_TYPE(key.ptr())->tp_name);
   }
   const Tensor& leaf = is_name ? runner.leaf_named(key.cast<std::string>()) : handle.cast<const Tensor&>();
-  if (leaf.context() != runner.graph().context) fail("run: ", leaf, " belongs to a different context");
+  if (leaf.context() != runner.graph().context)
+    fail<ContextMismatchError>("run: ", leaf, " belongs to a different context");
   if (leaf.made_by(kConstant) || leaf.op().kind != OpKind::Leaf)
     fail("run: ", leaf, " is not an input, so it cannot be fed");
   return leaf;

@@ -53,7 +53,7 @@ void translate(std::exception_ptr thrown) {
 // Left to Python's default, pickling with protocol 0 or 1 aborts inside pybind11.
 void refuse_pickling(const py::module_& module) {
   for (const auto& [name, type] : py::dict(module.attr("__dict__"))) {
-    if (!py::isinstance<py::type>(type)) continue;
+    if (!py::isinstance<py::type>(type) || PyExceptionClass_Check(type.ptr())) continue;
     type.attr("__reduce__") = py::cpp_function(
         [](py::handle) -> std::string {
           fail<TypeError>(
@@ -71,6 +71,10 @@ PYBIND11_MODULE(_core, module) {
   using namespace gradloom::bindings;
   module.doc() = "gradloom's C++ core. Private: use the wrappers in the gradloom package.";
   py::register_local_exception_translator(translate);
+  // Registered later, so it is tried first.
+  py::register_local_exception<gradloom::ContextMismatchError>(module, "ContextMismatchError", PyExc_ValueError);
+  bind_arguments(module);
+  bind_dlpack(module);
   bind_backends(module);
   bind_tensors(module);
   bind_graphs(module);

@@ -1,4 +1,4 @@
-#include "gradloom/bindings/bindings.h"
+#include "gradloom/bindings/arguments.h"
 #include "gradloom/gradloom.h"
 
 namespace gradloom::bindings {
@@ -33,21 +33,42 @@ Tensor python_call(const Tensors& inputs, const Shape& shape, DType dtype, const
   });
 }
 
+// A tensor as it is, or a Python number as a literal that takes the dtype of `like` if it fits.
+Tensor operand_beside(const Tensor& like, const py::object& value) {
+  if (py::isinstance<Tensor>(value)) return value.cast<Tensor>();
+  if (PyBool_Check(value.ptr())) return full(like.context(), {}, convert<Scalar>(value), DType::Bool);
+  if (PyLong_Check(value.ptr()) && !is_float(like.dtype())) return integer_like(like, convert<int64_t>(value));
+  return real_like(like, convert<double>(value));
+}
+
+// Each value is a tensor or a Python number.
+Tensor elementwise_beside(std::string_view name, const Tensor& like, const std::vector<py::object>& values) {
+  if (values.size() == 2 && is_float(like.dtype())) {
+    const auto operand = [](py::handle value) -> TensorOrNumber {
+      if (py::isinstance<Tensor>(value)) return value.cast<Tensor>();
+      return convert<double>(value);
+    };
+    return binary(name, operand(values[0]), operand(values[1]));
+  }
+  Tensors operands;
+  for (const py::object& value : values) operands.push_back(operand_beside(like, value));
+  return elementwise(name, std::move(operands));
+}
+
 }  // namespace
 
-#define BIND(function) module.def(#function, gradloom::function)
+#define BIND(function) module.def(#function, checked(gradloom::function))
 
 void bind_ops(py::module_& module) {
   py::class_<WindowOptions>(module, "WindowOptions").def(py::init<Ints, Ints, Ints, bool>());
   module.def("custom_gradient", python_gradient);
   module.def("host_call", python_call);
-  BIND(elementwise);
+  module.def("elementwise", elementwise_beside);
+  module.def("operand", operand_beside);
   BIND(elementwise_names);
   BIND(astype);
   BIND(clip);
   BIND(stop_gradient);
-  BIND(real_like);
-  BIND(integer_like);
   BIND(full);
   BIND(arange);
   BIND(random_uniform);

@@ -1,4 +1,4 @@
-#include "gradloom/bindings/bindings.h"
+#include "gradloom/bindings/arguments.h"
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/markers.h"
@@ -87,6 +87,7 @@ void bind_tensors(py::module_& module) {
       .def("__bool__", &Tensor::operator bool)
       .def("__str__", [](const Tensor& self) { return text(self); })
       .def_property_readonly("id", [](const Tensor& self) { return self.node()->id; })
+      .def_property_readonly("context", [](const Tensor& self) { return self.context(); })
       .def_property_readonly("shape", [](const Tensor& self) { return py::tuple(py::cast(self.shape())); })
       .def_property_readonly("dtype", [](const Tensor& self) { return numpy_dtype(self.dtype()); })
       .def_property_readonly("op", [](const Tensor& self) { return self.op().name; })
@@ -107,8 +108,9 @@ void bind_tensors(py::module_& module) {
           "clear", [](const Tensor& self) { self.storage().clear(); }, WithoutGil())
       .def(
           "discard", [](const Tensor& self) { self.storage().discard(); }, WithoutGil())
-      .def("fill_uniform", fill_uniform, WithoutGil())
-      .def("fill_normal", fill_normal, WithoutGil())
+      .def("fill_uniform", checked(fill_uniform), WithoutGil())
+      .def("fill_normal", checked(fill_normal), WithoutGil())
+      .def_property_readonly("is_shared", [](const Tensor& self) { return self.storage().is_shared(); })
       .def("share", share);
   module.attr("NO_TENSOR") = Tensor();
 

@@ -10,6 +10,10 @@ namespace gradloom {
 struct ValueError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+// Tensors or graphs of different contexts have met.
+struct ContextMismatchError : ValueError {
+  using ValueError::ValueError;
+};
 struct TypeError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -6,7 +6,7 @@ namespace gradloom {
 namespace {
 
 void check_belongs(const Tensor& tensor, const ContextPtr& context) {
-  if (tensor.context() != context) fail("graph: ", tensor, " belongs to a different context");
+  if (tensor.context() != context) fail<ContextMismatchError>("graph: ", tensor, " belongs to a different context");
 }
 
 }  // namespace

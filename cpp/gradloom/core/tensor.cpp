@@ -58,7 +58,7 @@ std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {
 }
 
 void check_same_context(std::string_view op, const Tensor& a, const Tensor& b) {
-  if (a.context() != b.context()) fail(op, ": ", a, " and ", b, " belong to different contexts");
+  if (a.context() != b.context()) fail<ContextMismatchError>(op, ": ", a, " and ", b, " belong to different contexts");
 }
 
 Tensor source_op(const ContextPtr& context, const OpDef& op, TensorType type, Attrs attrs) {

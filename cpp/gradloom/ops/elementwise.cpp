@@ -266,6 +266,12 @@ const Entry& entry_named(std::string_view name) {
   return *found->second;
 }
 
+// Such an op meets a number or an integer tensor in float32: in float16, 1e5 would be infinite and 1e-8 zero.
+bool is_16_bit_arithmetic(const Entry& entry, DType dtype) {
+  const bool computes = entry.typing == Typing::Float || entry.typing == Typing::Number || entry.typing == Typing::Any;
+  return computes && is_float(dtype) && dtype != DType::Float32;
+}
+
 DType operand_dtype(const Entry& entry, const Tensors& operands) {
   const size_t first = entry.typing == Typing::Select;
   if (first && operands[0].dtype() != DType::Bool)
@@ -306,8 +312,11 @@ Tensor elementwise(std::string_view name, Tensors operands) {
   const size_t first = entry.typing == Typing::Select;
   // A mistake is reported with the tensors as the caller gave them.
   if (operands[first].dtype() != dtype || operands.back().dtype() != dtype) infer_value(entry.op, operands, {});
-  for (size_t i = first; i < operands.size(); ++i) operands[i] = astype(operands[i], dtype);
-  return apply_op(entry.op, std::move(operands));
+  const bool has_integers = is_integer(operands[first].dtype()) || is_integer(operands.back().dtype());
+  const DType carrier = has_integers && is_16_bit_arithmetic(entry, dtype) ? DType::Float32 : dtype;
+  for (size_t i = first; i < operands.size(); ++i) operands[i] = astype(operands[i], carrier);
+  const Tensor result = apply_op(entry.op, std::move(operands));
+  return carrier == dtype ? result : astype(result, dtype);
 }
 
 Scalar evaluate(const OpDef& op, DType operands, DType dtype, const std::array<Scalar, 3>& values) {
@@ -334,10 +343,15 @@ Tensor clip(const Tensor& x, const Tensor& low, const Tensor& high) {
 Tensor TensorOrNumber::beside(const TensorOrNumber& other) const {
   if (tensor) return tensor;
   const int64_t whole = to_integer(real);
-  return static_cast<double>(whole) == real ? integer_like(other.tensor, whole) : real_like(other.tensor, real);
+  const bool is_whole = !is_float(other.tensor.dtype()) && static_cast<double>(whole) == real;
+  return is_whole ? integer_like(other.tensor, whole) : real_like(other.tensor, real);
 }
 
 Tensor binary(std::string_view name, const TensorOrNumber& a, const TensorOrNumber& b) {
+  const Tensor& x = a.tensor ? a.tensor : b.tensor;
+  if (!(a.tensor && b.tensor) && is_16_bit_arithmetic(entry_named(name), x.dtype())) {
+    return astype(a.tensor ? binary(name, as_float32(x), b) : binary(name, a, as_float32(x)), x.dtype());
+  }
   return elementwise(name, {a.beside(b), b.beside(a)});
 }
 

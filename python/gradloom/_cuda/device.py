@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from .driver import Driver, Memory, Transfer
 from .executable import Executable
 from .lower import INDEX_FAULTS
 from .products import suits_cublas
 from .steps import Operand, parse_step
-
-if TYPE_CHECKING:
-    from .._frontend import Tensor
 
 
 class Buffer:
@@ -40,7 +37,7 @@ class AllReduceGroup:
         self._driver = driver
         self._communicator = communicator
 
-    def sum(self, tensor: Tensor) -> None:
+    def sum(self, tensor: Any) -> None:
         """Replaces a float32 leaf with its sum over all ranks, without waiting for the host."""
         if tensor.dtype != "float32":
             raise TypeError(f"only float32 tensors are summed over ranks, not {tensor!r}")
@@ -83,14 +80,11 @@ class Device:
             self.driver.zero(self._fault_memory)
             raise IndexError(list(INDEX_FAULTS.values())[kind - 1].format(index, size))
 
-    def dlpack_export(
-        self, buffer: Buffer, shape: Sequence[int], strides: Sequence[int], dtype: str, **keywords: Any
-    ) -> Any:
-        return self.driver.to_dlpack(buffer.memory, shape, strides, dtype, keywords)
+    def borrow(self, address: int, size: int, owner: object) -> Buffer:
+        return Buffer(self, self.driver.borrow(address, size, owner))
 
-    def dlpack_import(self, source: Any) -> tuple[Buffer, tuple[int, ...], tuple[int, ...], str]:
-        memory, shape, strides, dtype = self.driver.from_dlpack(source)
-        return Buffer(self, memory), shape, strides, dtype
+    def download(self, source: int, destination: int, size: int) -> None:
+        self.synchronize(Transfer(destination, source, size))
 
     def all_reduce_group(self, rank: int, size: int, broadcast: Callable[[Any], Any]) -> AllReduceGroup:
         """`broadcast` gives every rank the object that rank 0 passes it."""

@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_float, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-import numpy as np
-
 from .compiler import compile_all
 from .jobs import THREADS, Gemm, Hardware, Source
 from .schedule import LANES
@@ -34,6 +32,7 @@ MISSING_LIBRARY = "the cuda backend cannot load {}: install the CUDA Toolkit, or
 
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 75, 76
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+DLPACK_NO_STREAM, DLPACK_DEFAULT_STREAM = -1, 1
 CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
 CUBLAS_DEFAULT_MATH, CUBLAS_TF32_TENSOR_OP_MATH = 0, 3
 CUBLAS_STATUS_ALLOC_FAILED = 3
@@ -52,7 +51,7 @@ CUBLAS_SIGNATURES: dict[str, list[Any]] = {
 class Memory(NamedTuple):
     address: int
     size: int
-    pointer: Any  # CuPy's, which keeps the memory alive.
+    pointer: Any  # What keeps the memory alive.
 
 
 class Transfer(NamedTuple):
@@ -323,30 +322,22 @@ class Driver:
         return [cupy.cuda.get_elapsed_time(start, end) / 1000 for start, end in itertools.pairwise(events)]
 
     @_on_device
-    def to_dlpack(
-        self, memory: Memory, shape: Sequence[int], strides: Sequence[int], dtype: str, keywords: dict[str, Any]
-    ) -> Any:
-        byte_strides = tuple(stride * np.dtype(dtype).itemsize for stride in strides)
-        with self._stream:  # CuPy makes the consumer's stream wait for the current one.
-            return cupy.ndarray(tuple(shape), np.dtype(dtype), memory.pointer, byte_strides).__dlpack__(**keywords)
+    def hand_over(self, stream: int | None) -> None:
+        """Makes the stream that a DLPack consumer named wait for all work so far."""
+        if stream != DLPACK_NO_STREAM:
+            done = self._stream.record()
+            runtime.streamWaitEvent(DLPACK_DEFAULT_STREAM if stream is None else stream, done.ptr)
 
     @_on_device
-    def from_dlpack(self, source: Any) -> tuple[Memory, tuple[int, ...], tuple[int, ...], str]:
-        kind, index = source.__dlpack_device__()
-        if kind not in (2, 13) or index != self.index:  # kDLCUDA and kDLCUDAManaged.
-            raise ValueError(f"from_dlpack: the data is not on cuda:{self.index}; move it there, or use ctx.constant")
-        with self._stream:  # The producer makes the current stream wait for its own.
-            array = cupy.from_dlpack(source)
-            if not array.transpose(np.argsort(array.strides)[::-1].tolist()).flags.c_contiguous:
-                original, array = array, array.copy(order="C")
-                self._stream.synchronize()
-                del original
-        # The producer may reuse the memory once it is dropped, so our work on it must have ended by then.
-        owner = _Borrowed(array)
-        weakref.finalize(owner, lambda stream, kept: stream.synchronize(), self._stream, array).atexit = False
-        pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, owner, self.index), 0)
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Memory(array.data.ptr, array.nbytes, pointer), array.shape, strides, array.dtype.name
+    def take_over(self, request: Callable[..., _R]) -> _R:
+        """Asks a DLPack producer for its memory. It makes our stream wait for its own."""
+        return request(stream=self._stream.ptr)
+
+    def borrow(self, address: int, size: int, owner: object) -> Memory:
+        """The producer may reuse the memory once `owner` is dropped, so our work on it must have ended by then."""
+        loan = _Loan()
+        weakref.finalize(loan, lambda stream, kept: stream.synchronize(), self._stream, owner).atexit = False
+        return Memory(address, size, loan)
 
     @_on_device
     def communicator(self, rank: int, size: int, broadcast: Callable[[Any], Any]) -> object:
@@ -363,9 +354,8 @@ class Driver:
         communicator.allReduce(address, address, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr)
 
 
-class _Borrowed:
-    def __init__(self, array: Any) -> None:
-        self.array = array
+class _Loan:
+    """Lives as long as borrowed memory is in use."""
 
 
 @functools.cache

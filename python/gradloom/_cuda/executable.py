@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .driver import Call, Driver, KernelCall, Memory, Node
 from .jobs import SCRATCH_BASE, Gemm, Job, Lowering, kernel_source
 from .lower import jobs_of
 from .schedule import Launch, schedule
-from .steps import Step, parse_step
+from .steps import Operand, Step, parse_step
 
-if TYPE_CHECKING:
-    from .device import Device
+
+class Device(Protocol):
+    """What an executable needs of the backend that prepared it."""
+
+    driver: Driver
+    tf32: bool
+    captures: bool
+    fault: Operand
+    may_have_fault: bool
+
+    def synchronize(self) -> None: ...
 
 
 def calls_for(launches: Sequence[Sequence[Job | Gemm]], driver: Driver, scratch: Memory) -> list[Call]:

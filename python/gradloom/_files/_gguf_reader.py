@@ -8,8 +8,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
-from gguf import GGUFValueType as ValueType
+from gguf import GGMLQuantizationType as TensorType, GGUFValueType as ValueType
 
 from .._arrays import Array
 from . import _json

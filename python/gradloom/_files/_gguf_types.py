@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
-from gguf import GGUFValueType as ValueType
+from gguf import GGMLQuantizationType as TensorType, GGUFValueType as ValueType
 
 from .._arrays import Array
 from ._weights import BFLOAT16, SMALL_FLOATS

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
-from gguf import GGUFValueType as ValueType
+from gguf import GGMLQuantizationType as TensorType, GGUFValueType as ValueType
 
 from .._arrays import Array
 from . import _json, _llama_cpp, _parts

@@ -1,9 +1,22 @@
 """Contexts, tensors and graphs: the Python face of the core, on which the ops, layers and training are built."""
 
-from .blame import blames_arguments
-from .context import Context, open_contexts
-from .graph import Graph, grad
-from .tensor import Axes, Tensor, TensorLike, axes_list, call, elementwise, handle_of, operands, optional, with_indices
+from .blame import blames_arguments, variant
+from .objects import (
+    Axes,
+    Context,
+    Graph,
+    Tensor,
+    TensorLike,
+    axes_list,
+    call,
+    elementwise,
+    grad,
+    handle_of,
+    open_contexts,
+    operands,
+    optional,
+    with_indices,
+)
 
 __all__ = [
     "Axes",
@@ -20,5 +33,6 @@ __all__ = [
     "open_contexts",
     "operands",
     "optional",
+    "variant",
     "with_indices",
 ]

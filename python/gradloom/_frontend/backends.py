@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from typing import Any
 
@@ -25,7 +24,7 @@ def canonical_name(name: str) -> str:
 def thread_count(threads: int | None) -> int:
     if threads is None:
         return share_of_cores(_core.default_thread_count())
-    if not 1 <= operator.index(threads) <= MAX_THREADS:
+    if not 1 <= _core.integer(threads) <= MAX_THREADS:
         raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
     return threads
 

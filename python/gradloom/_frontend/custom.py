@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from .. import _core
 from .._arrays import Array, IntOrInts, dtype_name, ints
-from .tensor import Tensor, TensorLike, operands, optional
+from .objects import Tensor, TensorLike, operands, optional
 
 Function = Callable[..., Any]
 Op = Callable[..., Tensor]

@@ -8,237 +8,64 @@ from numpy.typing import DTypeLike
 
 from .. import _core
 from .._arrays import dtype_name
-from .._frontend import Tensor, TensorLike, blames_arguments, call, elementwise, optional
-
-
-@blames_arguments
-def negative(x: Tensor) -> Tensor:
-    return elementwise("negative", x)
-
-
-@blames_arguments
-def abs(x: Tensor) -> Tensor:
-    return elementwise("abs", x)
-
-
-@blames_arguments
-def sign(x: Tensor) -> Tensor:
-    return elementwise("sign", x)
-
-
-@blames_arguments
-def floor(x: Tensor) -> Tensor:
-    return elementwise("floor", x)
-
-
-@blames_arguments
-def ceil(x: Tensor) -> Tensor:
-    return elementwise("ceil", x)
-
-
-@blames_arguments
-def round(x: Tensor) -> Tensor:
-    return elementwise("round", x)
-
-
-@blames_arguments
-def trunc(x: Tensor) -> Tensor:
-    return elementwise("trunc", x)
-
-
-@blames_arguments
-def exp(x: Tensor) -> Tensor:
-    return elementwise("exp", x)
-
-
-@blames_arguments
-def expm1(x: Tensor) -> Tensor:
-    return elementwise("expm1", x)
-
-
-@blames_arguments
-def log(x: Tensor) -> Tensor:
-    return elementwise("log", x)
-
-
-@blames_arguments
-def log1p(x: Tensor) -> Tensor:
-    return elementwise("log1p", x)
-
-
-@blames_arguments
-def sqrt(x: Tensor) -> Tensor:
-    return elementwise("sqrt", x)
-
-
-@blames_arguments
-def rsqrt(x: Tensor) -> Tensor:
-    return elementwise("rsqrt", x)
-
-
-@blames_arguments
-def sin(x: Tensor) -> Tensor:
-    return elementwise("sin", x)
-
-
-@blames_arguments
-def cos(x: Tensor) -> Tensor:
-    return elementwise("cos", x)
-
-
-@blames_arguments
-def tan(x: Tensor) -> Tensor:
-    return elementwise("tan", x)
-
-
-@blames_arguments
-def asin(x: Tensor) -> Tensor:
-    return elementwise("asin", x)
-
-
-@blames_arguments
-def acos(x: Tensor) -> Tensor:
-    return elementwise("acos", x)
-
-
-@blames_arguments
-def atan(x: Tensor) -> Tensor:
-    return elementwise("atan", x)
-
-
-@blames_arguments
-def tanh(x: Tensor) -> Tensor:
-    return elementwise("tanh", x)
-
-
-@blames_arguments
-def erf(x: Tensor) -> Tensor:
-    return elementwise("erf", x)
-
-
-@blames_arguments
-def sigmoid(x: Tensor) -> Tensor:
-    return elementwise("sigmoid", x)
-
-
-@blames_arguments
-def relu(x: Tensor) -> Tensor:
-    return elementwise("relu", x)
-
-
-@blames_arguments
-def logical_not(x: Tensor) -> Tensor:
-    return elementwise("logical_not", x)
-
-
-@blames_arguments
-def add(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("add", x1, x2)
-
-
-@blames_arguments
-def subtract(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("subtract", x1, x2)
-
-
-@blames_arguments
-def multiply(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("multiply", x1, x2)
-
-
-@blames_arguments
-def divide(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("divide", x1, x2)
-
-
-@blames_arguments
-def floor_divide(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("floor_divide", x1, x2)
-
-
-@blames_arguments
-def remainder(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("remainder", x1, x2)
-
-
-@blames_arguments
-def pow(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("pow", x1, x2)
-
-
-@blames_arguments
-def atan2(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("atan2", x1, x2)
-
-
-@blames_arguments
-def maximum(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("maximum", x1, x2)
-
-
-@blames_arguments
-def minimum(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("minimum", x1, x2)
-
-
-@blames_arguments
-def equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("equal", x1, x2)
-
-
-@blames_arguments
-def not_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("not_equal", x1, x2)
-
-
-@blames_arguments
-def less(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("less", x1, x2)
-
-
-@blames_arguments
-def less_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("less_equal", x1, x2)
-
-
-@blames_arguments
-def greater(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("greater", x1, x2)
-
-
-@blames_arguments
-def greater_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("greater_equal", x1, x2)
-
-
-@blames_arguments
-def logical_and(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("logical_and", x1, x2)
-
-
-@blames_arguments
-def logical_or(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("logical_or", x1, x2)
-
-
-@blames_arguments
-def logical_xor(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("logical_xor", x1, x2)
-
-
-@blames_arguments
-def bitwise_and(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("bitwise_and", x1, x2)
-
-
-@blames_arguments
-def bitwise_or(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("bitwise_or", x1, x2)
-
-
-@blames_arguments
-def bitwise_xor(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("bitwise_xor", x1, x2)
+from .._frontend import Tensor, TensorLike, blames_arguments, call, elementwise as _elementwise, optional, variant
+
+
+def _unary(name: str, x: Tensor) -> Tensor:
+    return _elementwise(name, x)
+
+
+def _binary(name: str, x1: TensorLike, x2: TensorLike) -> Tensor:
+    return _elementwise(name, x1, x2)
+
+
+negative = variant("negative", _unary, "negative")
+abs = variant("abs", _unary, "abs")
+sign = variant("sign", _unary, "sign")
+floor = variant("floor", _unary, "floor")
+ceil = variant("ceil", _unary, "ceil")
+round = variant("round", _unary, "round")
+trunc = variant("trunc", _unary, "trunc")
+exp = variant("exp", _unary, "exp")
+expm1 = variant("expm1", _unary, "expm1")
+log = variant("log", _unary, "log")
+log1p = variant("log1p", _unary, "log1p")
+sqrt = variant("sqrt", _unary, "sqrt")
+rsqrt = variant("rsqrt", _unary, "rsqrt")
+sin = variant("sin", _unary, "sin")
+cos = variant("cos", _unary, "cos")
+tan = variant("tan", _unary, "tan")
+asin = variant("asin", _unary, "asin")
+acos = variant("acos", _unary, "acos")
+atan = variant("atan", _unary, "atan")
+tanh = variant("tanh", _unary, "tanh")
+erf = variant("erf", _unary, "erf")
+sigmoid = variant("sigmoid", _unary, "sigmoid")
+relu = variant("relu", _unary, "relu")
+logical_not = variant("logical_not", _unary, "logical_not")
+
+add = variant("add", _binary, "add")
+subtract = variant("subtract", _binary, "subtract")
+multiply = variant("multiply", _binary, "multiply")
+divide = variant("divide", _binary, "divide")
+floor_divide = variant("floor_divide", _binary, "floor_divide")
+remainder = variant("remainder", _binary, "remainder")
+pow = variant("pow", _binary, "pow")
+atan2 = variant("atan2", _binary, "atan2")
+maximum = variant("maximum", _binary, "maximum")
+minimum = variant("minimum", _binary, "minimum")
+equal = variant("equal", _binary, "equal")
+not_equal = variant("not_equal", _binary, "not_equal")
+less = variant("less", _binary, "less")
+less_equal = variant("less_equal", _binary, "less_equal")
+greater = variant("greater", _binary, "greater")
+greater_equal = variant("greater_equal", _binary, "greater_equal")
+logical_and = variant("logical_and", _binary, "logical_and")
+logical_or = variant("logical_or", _binary, "logical_or")
+logical_xor = variant("logical_xor", _binary, "logical_xor")
+bitwise_and = variant("bitwise_and", _binary, "bitwise_and")
+bitwise_or = variant("bitwise_or", _binary, "bitwise_or")
+bitwise_xor = variant("bitwise_xor", _binary, "bitwise_xor")
 
 
 @blames_arguments
@@ -268,7 +95,7 @@ def isfinite(x: Tensor) -> Tensor:
 
 @blames_arguments
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
-    return elementwise("where", condition, x1, x2)
+    return _elementwise("where", condition, x1, x2)
 
 
 @blames_arguments

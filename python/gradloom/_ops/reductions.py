@@ -7,7 +7,7 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from .. import _core
-from .._frontend import Axes, Tensor, axes_list, blames_arguments, call, handle_of
+from .._frontend import Axes, Tensor, axes_list, blames_arguments, call, handle_of, variant
 
 
 def _in_dtype(dtype: DTypeLike | None, function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -> Tensor:
@@ -24,44 +24,18 @@ def prod(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLi
     return _in_dtype(dtype, _core.prod, x, axes_list(axis), keepdims)
 
 
-@blames_arguments
-def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.mean, x, axes_list(axis), keepdims)
+def _reduction(function: Callable[..., _core.Tensor], x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return call(function, x, axes_list(axis), keepdims)
 
 
-@blames_arguments
-def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.max, x, axes_list(axis), keepdims)
-
-
-@blames_arguments
-def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.min, x, axes_list(axis), keepdims)
-
-
-@blames_arguments
-def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.any, x, axes_list(axis), keepdims)
-
-
-@blames_arguments
-def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.all, x, axes_list(axis), keepdims)
-
-
-@blames_arguments
-def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.logsumexp, x, axes_list(axis), keepdims)
-
-
-@blames_arguments
-def argmax(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.argmax, x, axes_list(axis), keepdims)
-
-
-@blames_arguments
-def argmin(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return call(_core.argmin, x, axes_list(axis), keepdims)
+mean = variant("mean", _reduction, _core.mean)
+max = variant("max", _reduction, _core.max)
+min = variant("min", _reduction, _core.min)
+any = variant("any", _reduction, _core.any)
+all = variant("all", _reduction, _core.all)
+logsumexp = variant("logsumexp", _reduction, _core.logsumexp)
+argmax = variant("argmax", _reduction, _core.argmax)
+argmin = variant("argmin", _reduction, _core.argmin)
 
 
 @blames_arguments
@@ -81,7 +55,7 @@ def cumulative_sum(
 ) -> Tensor:
     if axis is None and len(handle_of(x).shape) > 1:
         raise ValueError(f"cumulative_sum: {x._handle} has several axes, so it needs `axis`")
-    axis = axis or 0
+    axis = 0 if axis is None else axis
     sums = _in_dtype(dtype, _core.cumulative_sum, x, axis)
     if not include_initial:
         return sums

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _core
 from .._arrays import IntOrInts, dtype_name, ints
-from .._frontend import Axes, Tensor, TensorLike, axes_list, blames_arguments, call, handle_of, operands, with_indices
+from .._frontend import (
+    Axes,
+    Context,
+    Tensor,
+    TensorLike,
+    axes_list,
+    blames_arguments,
+    call,
+    handle_of,
+    operands,
+    with_indices,
+)
 
 
 @blames_arguments
@@ -70,31 +81,35 @@ def tile(x: Tensor, repetitions: IntOrInts) -> Tensor:
 
 @blames_arguments
 def repeat(x: Tensor, repeats: int, axis: int | None = None) -> Tensor:
-    return call(_core.repeat, flatten(x) if axis is None else x, repeats, axis or 0)
+    return call(_core.repeat, flatten(x) if axis is None else x, repeats, 0 if axis is None else axis)
+
+
+def _several(name: str, arrays: Sequence[TensorLike]) -> tuple[Context, list[_core.Tensor]]:
+    if isinstance(arrays, str | bytes) or not isinstance(arrays, Sized) or getattr(arrays, "ndim", 1) == 0:
+        _core.refuse(arrays, "a sequence of Tensors")
+    if not len(arrays):
+        raise ValueError(f"{name}: needs at least one tensor")
+    return operands(*arrays)
 
 
 @blames_arguments
 def concat(arrays: Sequence[TensorLike], axis: int | None = 0) -> Tensor:
-    if not len(arrays):
-        raise ValueError("concat: needs at least one tensor")
-    context, handles = operands(*arrays)
+    context, handles = _several("concat", arrays)
     if axis is None:
         handles = [_core.flatten(handle, 0, -1) for handle in handles]
-    return context._wrap(_core.concat(handles, axis or 0))
+    return context._wrap(_core.concat(handles, 0 if axis is None else axis))
 
 
 @blames_arguments
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
-    if not len(arrays):
-        raise ValueError("stack: needs at least one tensor")
-    context, handles = operands(*arrays)
+    context, handles = _several("stack", arrays)
     return context._wrap(_core.stack(handles, axis))
 
 
 @blames_arguments
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """As NumPy's: into a number of equal parts, or at the given indices."""
-    if not -len(handle_of(x).shape) <= axis < x.ndim:
+    if not -len(handle_of(x).shape) <= _core.integer(axis) < x.ndim:
         raise ValueError(f"split: axis {axis} is out of range for {x._handle}")
     size = x.shape[axis]
     if isinstance(indices_or_sections, int | np.integer):
@@ -133,7 +148,9 @@ def pad(x: Tensor, pad_width: ArrayLike, mode: str = "constant", constant_values
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     """Replaces `axis` by the axes of `indices`. Without an axis, `x` is flattened."""
     context, (source, picks) = with_indices(x, indices)
-    return context._wrap(_core.take(_core.flatten(source, 0, -1) if axis is None else source, picks, axis or 0))
+    if axis is None:
+        source, axis = _core.flatten(source, 0, -1), 0
+    return context._wrap(_core.take(source, picks, axis))
 
 
 @blames_arguments

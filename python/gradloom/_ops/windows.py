@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _core
 from .._arrays import IntOrInts, ints
-from .._frontend import Tensor, TensorLike, blames_arguments, call, operands, optional
+from .._frontend import Tensor, TensorLike, blames_arguments, call, operands, optional, variant
 
 # A width, one per axis, a (before, after) pair per axis, "same" or "valid".
 Padding = IntOrInts | Sequence[IntOrInts] | str
@@ -38,8 +38,8 @@ def _with_filter(
     return tensor, filters, optional(tensor, bias)
 
 
-@blames_arguments
-def conv1d(
+def _conv(
+    rank: int,
     input: TensorLike,
     weight: TensorLike,
     bias: TensorLike | None = None,
@@ -49,74 +49,11 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     x, filters, offsets = _with_filter(input, weight, bias)
-    return x.context._wrap(_core.conv(1, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
+    return x.context._wrap(_core.conv(rank, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
 
 
-@blames_arguments
-def conv_transpose1d(
-    input: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike | None = None,
-    stride: IntOrInts = 1,
-    padding: Padding = 0,
-    output_padding: IntOrInts = 0,
-    groups: int = 1,
-    dilation: IntOrInts = 1,
-) -> Tensor:
-    x, filters, offsets = _with_filter(input, weight, bias)
-    window = _window(stride, padding, dilation)
-    return x.context._wrap(_core.conv_transpose(1, x._handle, filters, offsets, window, groups, ints(output_padding)))
-
-
-@blames_arguments
-def max_pool1d(
-    input: Tensor,
-    kernel_size: IntOrInts,
-    stride: IntOrInts | None = None,
-    padding: Padding = 0,
-    dilation: IntOrInts = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
-    window = _window(kernel_size if stride is None else stride, padding, dilation)
-    return call(lambda x: _core.max_pool(1, x, ints(kernel_size), window, ceil_mode), input)
-
-
-@blames_arguments
-def avg_pool1d(
-    input: Tensor,
-    kernel_size: IntOrInts,
-    stride: IntOrInts | None = None,
-    padding: Padding = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    *,
-    dilation: IntOrInts = 1,
-) -> Tensor:
-    window = _window(kernel_size if stride is None else stride, padding, dilation)
-    return call(lambda x: _core.avg_pool(1, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
-
-
-@blames_arguments
-def adaptive_avg_pool1d(input: Tensor, output_size: IntOrInts) -> Tensor:
-    return call(lambda x: _core.adaptive_avg_pool(1, x, ints(output_size)), input)
-
-
-@blames_arguments
-def conv2d(
-    input: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike | None = None,
-    stride: IntOrInts = 1,
-    padding: Padding = 0,
-    dilation: IntOrInts = 1,
-    groups: int = 1,
-) -> Tensor:
-    x, filters, offsets = _with_filter(input, weight, bias)
-    return x.context._wrap(_core.conv(2, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
-
-
-@blames_arguments
-def conv_transpose2d(
+def _conv_transpose(
+    rank: int,
     input: TensorLike,
     weight: TensorLike,
     bias: TensorLike | None = None,
@@ -128,11 +65,13 @@ def conv_transpose2d(
 ) -> Tensor:
     x, filters, offsets = _with_filter(input, weight, bias)
     window = _window(stride, padding, dilation)
-    return x.context._wrap(_core.conv_transpose(2, x._handle, filters, offsets, window, groups, ints(output_padding)))
+    return x.context._wrap(
+        _core.conv_transpose(rank, x._handle, filters, offsets, window, groups, ints(output_padding))
+    )
 
 
-@blames_arguments
-def max_pool2d(
+def _max_pool(
+    rank: int,
     input: Tensor,
     kernel_size: IntOrInts,
     stride: IntOrInts | None = None,
@@ -141,11 +80,11 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     window = _window(kernel_size if stride is None else stride, padding, dilation)
-    return call(lambda x: _core.max_pool(2, x, ints(kernel_size), window, ceil_mode), input)
+    return call(lambda x: _core.max_pool(rank, x, ints(kernel_size), window, ceil_mode), input)
 
 
-@blames_arguments
-def avg_pool2d(
+def _avg_pool(
+    rank: int,
     input: Tensor,
     kernel_size: IntOrInts,
     stride: IntOrInts | None = None,
@@ -156,12 +95,23 @@ def avg_pool2d(
     dilation: IntOrInts = 1,
 ) -> Tensor:
     window = _window(kernel_size if stride is None else stride, padding, dilation)
-    return call(lambda x: _core.avg_pool(2, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
+    return call(lambda x: _core.avg_pool(rank, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
 
 
-@blames_arguments
-def adaptive_avg_pool2d(input: Tensor, output_size: IntOrInts) -> Tensor:
-    return call(lambda x: _core.adaptive_avg_pool(2, x, ints(output_size)), input)
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: IntOrInts) -> Tensor:
+    return call(lambda x: _core.adaptive_avg_pool(rank, x, ints(output_size)), input)
+
+
+conv1d = variant("conv1d", _conv, 1)
+conv2d = variant("conv2d", _conv, 2)
+conv_transpose1d = variant("conv_transpose1d", _conv_transpose, 1)
+conv_transpose2d = variant("conv_transpose2d", _conv_transpose, 2)
+max_pool1d = variant("max_pool1d", _max_pool, 1)
+max_pool2d = variant("max_pool2d", _max_pool, 2)
+avg_pool1d = variant("avg_pool1d", _avg_pool, 1)
+avg_pool2d = variant("avg_pool2d", _avg_pool, 2)
+adaptive_avg_pool1d = variant("adaptive_avg_pool1d", _adaptive_avg_pool, 1)
+adaptive_avg_pool2d = variant("adaptive_avg_pool2d", _adaptive_avg_pool, 2)
 
 
 @blames_arguments
@@ -174,4 +124,6 @@ def interpolate(
 ) -> Tensor:
     """The modes are "nearest", "nearest-exact", "linear" and "bilinear"."""
     factors = [] if scale_factor is None else np.ravel(scale_factor).tolist()
+    if not all(isinstance(factor, int | float) for factor in factors):
+        _core.refuse(scale_factor, "a number or a sequence of numbers")
     return call(_core.interpolate, input, [] if size is None else ints(size), factors, mode, bool(align_corners))

@@ -134,8 +134,12 @@ class LocalResponseNorm(_Stateless):
         return neural.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
 
 
+class _Pool(_Stateless):
+    _op: staticmethod[..., Tensor]
+
+
 @dataclass(eq=False)
-class MaxPool1d(_Stateless):
+class _MaxPool(_Pool):
     kernel_size: IntOrInts
     stride: IntOrInts | None = None
     padding: Padding = 0
@@ -143,11 +147,11 @@ class MaxPool1d(_Stateless):
     ceil_mode: bool = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return windows.max_pool1d(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return self._op(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 @dataclass(eq=False)
-class AvgPool1d(_Stateless):
+class _AvgPool(_Pool):
     kernel_size: IntOrInts
     stride: IntOrInts | None = None
     padding: Padding = 0
@@ -155,51 +159,39 @@ class AvgPool1d(_Stateless):
     count_include_pad: bool = True
 
     def forward(self, input: Tensor) -> Tensor:
-        return windows.avg_pool1d(
-            input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        )
+        return self._op(input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
 
 
 @dataclass(eq=False)
-class AdaptiveAvgPool1d(_Stateless):
+class _AdaptiveAvgPool(_Pool):
     output_size: IntOrInts
 
     def forward(self, input: Tensor) -> Tensor:
-        return windows.adaptive_avg_pool1d(input, self.output_size)
+        return self._op(input, self.output_size)
 
 
-@dataclass(eq=False)
-class MaxPool2d(_Stateless):
-    kernel_size: IntOrInts
-    stride: IntOrInts | None = None
-    padding: Padding = 0
-    dilation: IntOrInts = 1
-    ceil_mode: bool = False
-
-    def forward(self, input: Tensor) -> Tensor:
-        return windows.max_pool2d(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+class MaxPool1d(_MaxPool):
+    _op = staticmethod(windows.max_pool1d)
 
 
-@dataclass(eq=False)
-class AvgPool2d(_Stateless):
-    kernel_size: IntOrInts
-    stride: IntOrInts | None = None
-    padding: Padding = 0
-    ceil_mode: bool = False
-    count_include_pad: bool = True
-
-    def forward(self, input: Tensor) -> Tensor:
-        return windows.avg_pool2d(
-            input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        )
+class MaxPool2d(_MaxPool):
+    _op = staticmethod(windows.max_pool2d)
 
 
-@dataclass(eq=False)
-class AdaptiveAvgPool2d(_Stateless):
-    output_size: IntOrInts
+class AvgPool1d(_AvgPool):
+    _op = staticmethod(windows.avg_pool1d)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return windows.adaptive_avg_pool2d(input, self.output_size)
+
+class AvgPool2d(_AvgPool):
+    _op = staticmethod(windows.avg_pool2d)
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    _op = staticmethod(windows.adaptive_avg_pool1d)
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    _op = staticmethod(windows.adaptive_avg_pool2d)
 
 
 @dataclass(eq=False)

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import GraphProto
 
-import gradloom as gl
-
+from .. import _ops as gl
 from .._arrays import Array
 from ._program import Node, Parser, Program
 from ._values import FLOAT_DTYPES

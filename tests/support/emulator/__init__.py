@@ -12,9 +12,7 @@ from unittest import mock
 
 import cupy
 import numpy as np
-from cupy.cuda import driver as real_driver
-from cupy.cuda import nvrtc as real_nvrtc
-from cupy.cuda import runtime as real_runtime
+from cupy.cuda import driver as real_driver, nvrtc as real_nvrtc, runtime as real_runtime
 from gradloom._cuda import driver
 
 from . import kernels, streams
@@ -84,6 +82,7 @@ class EmulatedGpu:
             hostAlloc=self._host_alloc,
             memcpyAsync=streams.memcpy_async,
             memsetAsync=streams.memset_async,
+            streamWaitEvent=streams.stream_wait_event,
         )
         low_level = Module(
             real_driver,

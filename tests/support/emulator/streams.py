@@ -3,13 +3,15 @@
 import collections
 import ctypes
 import itertools
+import weakref
 
 import cupy
 
 from .signatures import like
 
-_handles = itertools.count(1)
+_handles = itertools.count(3)
 BY_HANDLE = {}
+EVENTS = weakref.WeakValueDictionary()
 
 
 class Stream:
@@ -72,6 +74,8 @@ class Stream:
 class Event:
     @like(cupy.cuda.Event)
     def __init__(self, block=False, disable_timing=False):
+        self.ptr = next(_handles)
+        EVENTS[self.ptr] = self
         self.has_time, self.is_pending, self.stream, self.graph = not disable_timing, False, None, None
 
     @like(cupy.cuda.Event.record)
@@ -112,6 +116,12 @@ class Graph:
         Graph.launches += 1
         for node in self.order:
             stream.submit(self.nodes[node][0])
+
+
+def stream_wait_event(stream, event, flags=0):
+    """Handle 1 is CUDA's default stream, on which the host stands in for other libraries."""
+    wait = EVENTS[event].synchronize
+    wait() if stream == 1 else BY_HANDLE[stream].submit(wait)
 
 
 def memcpy_async(dst, src, size, kind, stream):

@@ -3,8 +3,7 @@
 import math
 from typing import Any, Literal
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._values import UnsupportedError
 from .registry import Call, Wide, axis_of, converts

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._program import Program

@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._values import Value, is_float
 from .registry import Call, Fixed, along, axis_of, converts

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._program import Node
 from .activations import log_softmax

@@ -5,8 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .registry import Wide, converts, widened
 

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._program import Node
 from .._values import DType, UnsupportedError, Value, dtype_of, tensor_dtype

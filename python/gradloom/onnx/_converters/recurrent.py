@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._program import Node
 from .activations import elu, hard_sigmoid, leaky_relu, softsign, thresholded_relu

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._values import Value, is_float
 from .registry import Call, Ints, Wide, axis_of, converts, widened

@@ -7,8 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._frontend import Tensor
 from .._program import Node
 from .registry import Call, Ints, Wide, converts

@@ -13,8 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Context, Tensor
 from .._program import Node, Program

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import is_float

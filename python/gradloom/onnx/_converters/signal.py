@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import UnsupportedError, dtype_of

@@ -5,8 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-import gradloom as gl
-
+from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import MAX_FOLDED_SIZE, Value, dtype_of, is_float, tensor_dtype

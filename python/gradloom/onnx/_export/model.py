@@ -7,10 +7,9 @@ from pathlib import Path
 
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-import gradloom as gl
-
 from ..._files import replacing
 from ..._frontend import Graph
+from ..._version import __version__
 from .._values import UnsupportedError
 from .batch import FixedBatchError, batch_places, operands
 from .primitives import RULES
@@ -86,7 +85,7 @@ def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
             writer.names[node.id] = name
     for node, name in zip(outputs, output_names, strict=True):
         writer.nodes.append(helper.make_node("Identity", [writer.names[node.id]], [name]))
-    model = ModelProto(ir_version=_IR_VERSION, producer_name="gradloom", producer_version=gl.__version__)
+    model = ModelProto(ir_version=_IR_VERSION, producer_name="gradloom", producer_version=__version__)
     model.opset_import.append(helper.make_opsetid("", _OPSET))
     model.graph.name = "gradloom"
     model.graph.node.extend(_without_unused(writer.nodes, output_names))

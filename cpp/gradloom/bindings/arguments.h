@@ -1,0 +1,63 @@
+// Converting an op's arguments, with a short message for one that does not convert.
+//
+// The exception's attribute `refused` holds the value and what is wrong with it. Python's wrappers use that to name the
+// parameter, which only they know.
+#pragma once
+
+#include "gradloom/bindings/bindings.h"
+
+namespace gradloom::bindings {
+
+// `wanted` completes "must be".
+[[noreturn]] void refuse(py::handle value, std::string_view wanted);
+// A setting is read once, so a tensor may stand for it only if its value cannot change.
+bool is_changing_tensor(py::handle value);
+
+template <class T>
+std::string_view description(const T*) {
+  if (std::is_same_v<T, bool>) return "True or False";
+  if (std::is_integral_v<T>) return "an integer";
+  if (std::is_floating_point_v<T> || std::is_same_v<T, Scalar>) return "a number";
+  if (std::is_convertible_v<T, std::string_view> || std::is_same_v<T, DType>) return "a string";
+  if (std::is_same_v<T, Tensor>) return "a Tensor, which ctx.constant, ctx.param and ctx.input make";
+  return std::is_same_v<T, Ints> ? "an integer or a sequence of integers" : "a sequence of numbers";
+}
+
+template <class T>
+std::string_view description(const std::optional<T>*) {
+  return description(static_cast<const T*>(nullptr));
+}
+
+template <class T>
+T convert(py::handle value) {
+  py::detail::make_caster<T> caster;
+  // A bound class would take None as a null pointer.
+  const bool is_null = value.is_none() && std::is_same_v<T, Tensor>;
+  const bool converts =
+      !is_null && (caster.load(value, false) || (!is_changing_tensor(value) && caster.load(value, true)));
+  if (!converts) refuse(value, description(static_cast<const T*>(nullptr)));
+  return py::detail::cast_op<const T&>(caster);
+}
+
+template <class T>
+struct Argument {
+  std::optional<T> value;
+};
+
+// The function, with arguments that go through `convert`.
+template <class Result, class... Parameters>
+auto checked(Result (*function)(Parameters...)) {
+  return
+      [function](Argument<std::decay_t<Parameters>>... arguments) { return function(std::move(*arguments.value)...); };
+}
+
+}  // namespace gradloom::bindings
+
+template <class T>
+struct pybind11::detail::type_caster<gradloom::bindings::Argument<T>> {
+  PYBIND11_TYPE_CASTER(gradloom::bindings::Argument<T>, make_caster<T>::name);
+  bool load(handle source, bool) {
+    value.value = gradloom::bindings::convert<T>(source);
+    return true;
+  }
+};
