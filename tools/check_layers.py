@@ -1,15 +1,24 @@
-"""Fails if a layer uses one that comes after it, or if an example uses a private part of the library."""
+"""Fails if a layer uses one that comes after it, if Python modules import each other in a circle, or if an example
+uses a private part of the library."""
 
 from __future__ import annotations
 
 import ast
+import graphlib
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 LAYERS = ("core", "ops", "autodiff", "passes", "plan", "backends", "gradloom.h", "bindings")
+# The modules and folders of python/gradloom. "__init__" is the package itself.
+PYTHON_LAYERS = (
+    *("_version", "_core", "_arrays", "_launch", "_files", "_cuda", "_frontend", "_ops", "init", "optim", "_traces"),
+    *("nn", "data", "_compile", "training", "onnx", "__init__", "_cli", "__main__"),
+)
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
+
+Name = tuple[str, ...]
 
 
 def cpp_faults(library: Path) -> Iterator[str]:
@@ -28,24 +37,59 @@ def cpp_faults(library: Path) -> Iterator[str]:
                 yield f"{file}:{number}: {layer} may not include {match[1]}"
 
 
-def imports_of(folder: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each absolute import's place and dotted name."""
-    for file in sorted(folder.rglob("*.py")):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for alias in node.names:
-                    yield f"{file}:{node.lineno}", (prefix + alias.name).split(".")
+def imports_of(file: Path, root: Path) -> Iterator[tuple[str, Name]]:
+    """Each import's place and absolute name, also inside functions and under TYPE_CHECKING."""
+    package = file.relative_to(root).parts[:-1]
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        prefix: Name = ()
+        if isinstance(node, ast.ImportFrom):
+            prefix = package[: len(package) + 1 - node.level] if node.level else ()
+            prefix += tuple(node.module.split(".") if node.module else ())
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                yield f"{file}:{node.lineno}", (*prefix, *alias.name.split("."))
+
+
+def python_layer(module: Name) -> str:
+    return module[1] if len(module) > 1 else "__init__"
+
+
+def python_faults(folder: Path) -> Iterator[str]:
+    files = {
+        tuple(part for part in file.relative_to(folder).with_suffix("").parts if part != "__init__"): file
+        for file in sorted([*folder.rglob("*.py"), *folder.rglob("*.pyi")])
+    }
+    needs: dict[Name, set[Name]] = {module: set() for module in files}
+    for module, file in files.items():
+        if (layer := python_layer(module)) not in PYTHON_LAYERS:
+            yield f"{file}: {layer} is not a known layer"
+            continue
+        for place, name in imports_of(file, folder):
+            if name[0] in ("gradloom_examples", "benchmarks"):
+                yield f"{place}: the library may not import {name[0]}"
+            if not (path := [name[:end] for end in range(1, len(name) + 1) if name[:end] in files]):
+                continue
+            if python_layer(path[-1]) not in PYTHON_LAYERS[: PYTHON_LAYERS.index(layer) + 1]:
+                yield f"{place}: {layer} may not import {'.'.join(path[-1])}"
+            # The packages on the way to a module run too, except those that the importer is inside.
+            needs[module] |= {path[-1], *(step for step in path if step != module[: len(step)])} - {module}
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        yield "these import each other in a circle: " + " -> ".join(map(".".join, reversed(error.args[1])))
 
 
 def faults(root: Path) -> Iterator[str]:
     yield from cpp_faults(root / "cpp" / "gradloom")
-    for place, name in imports_of(root / "python"):
-        if name[0] in ("gradloom_examples", "benchmarks"):
-            yield f"{place}: the library may not import {name[0]}"
-    for place, name in imports_of(root / "examples"):
-        if name[0] == "gradloom" and any(part.startswith("_") and not part.endswith("__") for part in name):
-            yield f"{place}: an example may not import {'.'.join(name)}, which is private"
+    yield from python_faults(root / "python")
+    for file in sorted((root / "examples").rglob("*.py")):
+        for place, name in imports_of(file, root):
+            if name[0] == "gradloom" and any(part.startswith("_") and not part.endswith("__") for part in name):
+                yield f"{place}: an example may not import {'.'.join(name)}, which is private"
+    for file in sorted((root / "tests").rglob("*.py")):
+        for place, name in imports_of(file, root):
+            if any(part.startswith("test_") for part in name):
+                yield f"{place}: a test may not be imported; shared code goes in tests/support"
 
 
 if __name__ == "__main__":
