@@ -60,6 +60,7 @@ class Context:
         arg3: collections.abc.Sequence[int],
         arg4: typing.Any,
         arg5: int | None,
+        arg6: bool,
         /,
     ) -> Tensor: ...
     def close(self) -> None: ...

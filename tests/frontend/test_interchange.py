@@ -229,6 +229,22 @@ def test_a_read_only_view_follows_the_array_behind_it(ctx):
         np.from_dlpack(tensor, copy=False)
 
 
+@pytest.mark.parametrize(("name", "mode"), [("a.gguf", None), ("a", None), ("a", "r"), ("a", "r+")])
+def test_work_on_a_file_that_is_mapped_read_only_is_done_once(tmp_path, name, mode):
+    ctx, ones = gl.Context(), np.ones((512, 512), "float32")
+    gl.save(tmp_path / name, {"w": ones})
+    file = tmp_path / name if name == "a.gguf" else tmp_path / name / "w.npy"
+    mapped = np.load(file, mmap_mode=mode) if mode else gl.load(tmp_path / name)["w"]
+    mapped.flags.writeable = False
+    x = ctx.input((64, 512))
+    graph = ctx.graph(x @ gl.sqrt(gl.from_dlpack(ctx, mapped, copy=False)))
+    assert (graph.run({x: ones[:64]}) == 512).all()
+    assert not any("sqrt" in step.name for step in graph.profile())
+    # Changing the file shows whether a run reads it again.
+    np.memmap(file, "float32", "r+")[-ones.size :] = 4
+    assert (mapped == 4).all() and (graph.run() == (1024 if mode == "r+" else 512)).all()
+
+
 def test_offsets_gaps_and_wide_dtypes_from_pytorch(ctx):
     grid = torch.arange(12).reshape(3, 4)
     for source in (grid[1:], grid[1:, 1::2], grid.T.double(), grid.to(torch.int8), grid[1, 1], grid[:0]):

@@ -62,13 +62,13 @@ py::tuple share(const Tensor& leaf) {
 
 // With an address, `owner` keeps that host memory alive. Without, it is a buffer of the context's Python backend.
 Tensor adopt(const ContextPtr& context, std::string_view role, DType dtype, const Shape& shape, const Ints& strides,
-             py::object owner, std::optional<uintptr_t> address) {
+             py::object owner, std::optional<uintptr_t> address, bool is_constant) {
   const std::shared_ptr<Buffer> buffer =
       address ? std::make_shared<HostBuffer>(reinterpret_cast<std::byte*>(*address),
                                              byte_size(dtype, element_count(shape)), hold(std::move(owner)))
               : buffer_from_python(std::move(owner));
   const ReleasedGil released;
-  return leaf_over(context, role_named(role), Storage::adopt(*context, dtype, {shape, strides}, buffer));
+  return leaf_over(context, role_named(role), Storage::adopt(*context, dtype, {shape, strides}, buffer, is_constant));
 }
 
 py::dict attrs_of(const Tensor& tensor) {
