@@ -9,10 +9,11 @@ if(GRADLOOM_SANITIZE)
   add_compile_options("$<$<NOT:$<BOOL:$<TARGET_PROPERTY:GRADLOOM_OWN_SANITIZER>>>:${sanitize}>")
 endif()
 
-# Adds a folder's sources to a target. A unity build compiles them as one file.
+# Adds the sources in and below a folder to a target. A unity build compiles them as one file.
 function(gradloom_add_folder target folder)
   get_filename_component(group ${folder} NAME)
-  file(GLOB sources CONFIGURE_DEPENDS gradloom/${folder}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS gradloom/${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/isa/[^/]*$")  # Compiled once per instruction set.
   target_sources(${target} PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP "${group}")
   set_target_properties(${target} PROPERTIES UNITY_BUILD "${GRADLOOM_UNITY}" UNITY_BUILD_MODE GROUP)
@@ -24,7 +25,7 @@ foreach(folder core ops autodiff passes plan backends/reference backends/cpu)
   gradloom_add_folder(gradloom ${folder})
 endforeach()
 # GCC warns about its file-local member types when it is included rather than compiled.
-set_source_files_properties(gradloom/backends/cpu/thread_pool.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(gradloom/backends/cpu/runtime/thread_pool.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(gradloom PUBLIC cxx_std_20)
 target_include_directories(gradloom PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

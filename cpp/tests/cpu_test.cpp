@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 #include "helpers.h"
 
 namespace gradloom::testing {

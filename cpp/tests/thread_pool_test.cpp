@@ -1,5 +1,5 @@
 // The thread pool. Tasks write plain memory, so that ThreadSanitizer sees any ordering that the pool fails to give.
-#include "gradloom/backends/cpu/thread_pool.h"
+#include "gradloom/backends/cpu/runtime/thread_pool.h"
 
 #include <doctest/doctest.h>
 

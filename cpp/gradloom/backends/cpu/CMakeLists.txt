@@ -17,7 +17,8 @@ endfunction()
 
 # The loops around the kernels run once per tile or per element.
 set_source_files_properties(
-  blocking.cpp lookahead.cpp map_job.cpp map_program.cpp product_job.cpp row_jobs.cpp sparse_job.cpp strips.cpp
+  gemm/blocking.cpp gemm/lookahead.cpp gemm/product_job.cpp gemm/sparse_job.cpp gemm/strips.cpp
+  maps/map_job.cpp maps/map_program.cpp primitives/row_jobs.cpp
   TARGET_DIRECTORY gradloom PROPERTIES COMPILE_OPTIONS $<$<NOT:$<BOOL:${GRADLOOM_SANITIZE}>>:-O2>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

@@ -3,8 +3,8 @@
 #include <chrono>
 #include <cstring>
 
-#include "gradloom/backends/cpu/executable.h"
-#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/backends/cpu/runtime/executable.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/core/host_buffer.h"
 
 namespace gradloom {

@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "gradloom/backends/cpu/kernels.h"
+#include "gradloom/backends/cpu/isa/kernels.h"
 
 #define INLINE [[gnu::always_inline]] inline
 #define INLINED __attribute__((always_inline))

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "gradloom/backends/cpu/kernels.h"
+#include "gradloom/backends/cpu/isa/kernels.h"
 
 namespace gradloom::cpu {
 

@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/product_form.h"
+#include "gradloom/backends/cpu/gemm/product_form.h"
 
 #include <numeric>
 

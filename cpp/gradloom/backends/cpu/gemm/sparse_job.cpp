@@ -2,8 +2,8 @@
 // samples both operands, and skips the zeros of one if that is faster. Only the order of the sums changes.
 #include <utility>
 
-#include "gradloom/backends/cpu/blocking.h"
-#include "gradloom/backends/cpu/map_program.h"
+#include "gradloom/backends/cpu/gemm/blocking.h"
+#include "gradloom/backends/cpu/maps/map_program.h"
 #include "gradloom/ops/matmul.h"
 
 namespace gradloom::cpu {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "gradloom/backends/cpu/job.h"
+#include "gradloom/backends/cpu/runtime/job.h"
 #include "gradloom/core/random.h"
 #include "gradloom/ops/indexing.h"
 #include "gradloom/ops/losses.h"

@@ -1,10 +1,10 @@
 // The one blocked driver behind matrix products, convolutions and their gradients.
 #include <utility>
 
-#include "gradloom/backends/cpu/blocking.h"
-#include "gradloom/backends/cpu/map_program.h"
-#include "gradloom/backends/cpu/packer.h"
-#include "gradloom/backends/cpu/strips.h"
+#include "gradloom/backends/cpu/gemm/blocking.h"
+#include "gradloom/backends/cpu/gemm/packer.h"
+#include "gradloom/backends/cpu/gemm/strips.h"
+#include "gradloom/backends/cpu/maps/map_program.h"
 
 namespace gradloom::cpu {
 namespace {

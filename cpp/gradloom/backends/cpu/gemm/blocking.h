@@ -1,8 +1,8 @@
 // How a product is cut up: among threads, for the caches, and into tiles of registers.
 #pragma once
 
-#include "gradloom/backends/cpu/lookahead.h"
-#include "gradloom/backends/cpu/product_form.h"
+#include "gradloom/backends/cpu/gemm/lookahead.h"
+#include "gradloom/backends/cpu/gemm/product_form.h"
 
 namespace gradloom::cpu {
 

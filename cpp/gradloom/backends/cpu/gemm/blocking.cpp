@@ -1,9 +1,9 @@
-#include "gradloom/backends/cpu/blocking.h"
+#include "gradloom/backends/cpu/gemm/blocking.h"
 
 #include <array>
 #include <cmath>
 
-#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 
 namespace gradloom::cpu {
 namespace {

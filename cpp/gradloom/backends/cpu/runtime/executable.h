@@ -1,7 +1,7 @@
 // Runs a Plan's jobs: one after another on all threads, or slice by slice on a thread each.
 #pragma once
 
-#include "gradloom/backends/cpu/job.h"
+#include "gradloom/backends/cpu/runtime/job.h"
 #include "gradloom/core/shared_memory.h"
 #include "gradloom/plan/plan.h"
 

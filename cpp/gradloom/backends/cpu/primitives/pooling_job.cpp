@@ -2,8 +2,8 @@
 #include <map>
 #include <utility>
 
-#include "gradloom/backends/cpu/job.h"
-#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/backends/cpu/runtime/job.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/ops/pooling.h"
 
 namespace gradloom::cpu {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gradloom/backends/cpu/job.h"
+#include "gradloom/backends/cpu/runtime/job.h"
 
 namespace gradloom::cpu {
 

@@ -3,7 +3,7 @@
 //   c[c_rows[m] + n] = sum over k of a[a_rows[m] + a_depth[k]] * b[b_depth[k] + n * b_column_stride]
 #pragma once
 
-#include "gradloom/backends/cpu/job.h"
+#include "gradloom/backends/cpu/runtime/job.h"
 
 namespace gradloom::cpu {
 

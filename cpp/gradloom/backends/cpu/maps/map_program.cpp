@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/map_program.h"
+#include "gradloom/backends/cpu/maps/map_program.h"
 
 #include <utility>
 

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gradloom/backends/cpu/product_form.h"
+#include "gradloom/backends/cpu/gemm/product_form.h"
 
 namespace gradloom::cpu {
 

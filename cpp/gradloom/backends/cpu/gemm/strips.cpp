@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/strips.h"
+#include "gradloom/backends/cpu/gemm/strips.h"
 
 namespace gradloom::cpu {
 

@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/lookahead.h"
+#include "gradloom/backends/cpu/gemm/lookahead.h"
 
 namespace gradloom::cpu {
 

@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/packer.h"
+#include "gradloom/backends/cpu/gemm/packer.h"
 
 #include <atomic>
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "gradloom/backends/cpu/kernels.h"
-#include "gradloom/backends/cpu/thread_pool.h"
+#include "gradloom/backends/cpu/isa/kernels.h"
+#include "gradloom/backends/cpu/runtime/thread_pool.h"
 #include "gradloom/passes/steps.h"
 
 namespace gradloom::cpu {

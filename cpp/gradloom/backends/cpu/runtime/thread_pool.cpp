@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/thread_pool.h"
+#include "gradloom/backends/cpu/runtime/thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>

@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "gradloom/backends/cpu/map_program.h"
+#include "gradloom/backends/cpu/maps/map_program.h"
 #include "gradloom/passes/map_shapes.h"
 
 namespace gradloom::cpu {

@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/executable.h"
+#include "gradloom/backends/cpu/runtime/executable.h"
 
 #include <chrono>
 

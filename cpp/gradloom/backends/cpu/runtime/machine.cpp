@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 
 #include <sched.h>
 #include <unistd.h>

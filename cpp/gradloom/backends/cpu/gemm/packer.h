@@ -1,7 +1,7 @@
 // Packs all of a product's b, on all threads.
 #pragma once
 
-#include "gradloom/backends/cpu/blocking.h"
+#include "gradloom/backends/cpu/gemm/blocking.h"
 
 namespace gradloom::cpu {
 

@@ -1,7 +1,7 @@
 // A block of a product's a, packed into a thread's scratch memory in strips of one tile's rows.
 #pragma once
 
-#include "gradloom/backends/cpu/blocking.h"
+#include "gradloom/backends/cpu/gemm/blocking.h"
 
 namespace gradloom::cpu {
 

@@ -1,6 +1,6 @@
 // Matrix products with a few rows or columns. The large operand is read once, as it lies.
-#include "gradloom/backends/cpu/map_program.h"
-#include "gradloom/backends/cpu/product_form.h"
+#include "gradloom/backends/cpu/gemm/product_form.h"
+#include "gradloom/backends/cpu/maps/map_program.h"
 #include "gradloom/ops/matmul.h"
 
 namespace gradloom::cpu {

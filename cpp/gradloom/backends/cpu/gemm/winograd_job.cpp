@@ -2,8 +2,8 @@
 // fast_math.
 #include <numeric>
 
-#include "gradloom/backends/cpu/blocking.h"
-#include "gradloom/backends/cpu/machine.h"
+#include "gradloom/backends/cpu/gemm/blocking.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/ops/convolution.h"
 
 namespace gradloom::cpu {
