@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from .optim import Optimizer
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Tuples, lists and dicts like `tree`, with `function` of all that they hold."""
     if isinstance(tree, dict):
-        return {key: _mapped(function, value) for key, value in tree.items()}
+        return {key: mapped(function, value) for key, value in tree.items()}
     if isinstance(tree, tuple | list):
-        items = [_mapped(function, item) for item in tree]
+        items = [mapped(function, item) for item in tree]
         return getattr(tree, "_make", type(tree))(items)
     return function(tree)
 
@@ -64,7 +64,7 @@ class _Place:
 
 
 def _filled(tree: Any, values: Any) -> Any:
-    return _mapped(lambda item: values[item.index] if isinstance(item, _Place) else item, tree)
+    return mapped(lambda item: values[item.index] if isinstance(item, _Place) else item, tree)
 
 
 class _Entry(NamedTuple):
@@ -82,7 +82,7 @@ class Compiled:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._context, self._optimizer = function, ctx, optimizer
-        self._entries: Traces[_Entry] = Traces(max_graphs)
+        self._entries: Traces[_Entry] = Traces([function], max_graphs)
         self._lock = threading.RLock()
 
     @property
@@ -102,7 +102,7 @@ class Compiled:
         if any(isinstance(array, Tensor) for array in arrays):
             if self._optimizer is None:
                 return self._function(*arguments, **keywords)
-            return self(*_mapped(_read, arguments), **_mapped(_read, keywords))
+            return self(*mapped(_read, arguments), **mapped(_read, keywords))
         entry = self._entry(signature, call, arrays)
         outputs = entry.graph.run(dict(zip(entry.inputs, arrays, strict=True)))
         return _filled(entry.result, [outputs] if entry.output_count == 1 else outputs)
@@ -143,12 +143,12 @@ class Compiled:
             return _Place(len(outputs) - 1)
 
         if isinstance(returned, Graph):
-            graph, result = returned, _mapped(place, returned.outputs)
+            graph, result = returned, mapped(place, returned.outputs)
             result = result[0] if len(result) == 1 else result
             if graph.context is not context:
                 raise _core.ContextMismatchError("compile: the function returned a graph of a different context")
         else:
-            result = _mapped(place, returned)
+            result = mapped(place, returned)
             if not outputs:
                 raise TypeError(f"compile: the function must return tensors or a graph, not {type(returned).__name__}")
             graph = context.graph(*outputs)

@@ -9,20 +9,25 @@ import itertools
 import operator
 import pickle
 import random
+import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from types import SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from . import _core
+from ._frontend import Context, Graph, Tensor
 
 T = TypeVar("T")
 
 # Of a longer list or dict, such as a vocabulary, only the length is followed.
 MAX_FOLLOWED_ITEMS = 1024
+MAX_SEARCHED_OBJECTS = 20_000
+_LIBRARIES = {"gradloom", "numpy", *sys.stdlib_module_names}
 
 current_watch: ContextVar[Watch | None] = ContextVar("current_watch", default=None)
 
@@ -68,8 +73,9 @@ class Watch:
                 self._made_parameters |= node.id > start.id
 
     @contextlib.contextmanager
-    def recording(self, generators: list[Any]) -> Iterator[None]:
-        before, token = _states(generators), current_watch.set(self)
+    def recording(self, sources: Iterable[object]) -> Iterator[None]:
+        generators = _generators_in_reach(sources)
+        before, token = pickle.dumps(generators), current_watch.set(self)
         try:
             yield
         finally:
@@ -77,7 +83,7 @@ class Watch:
             for attributes, was_training in self._modes_before:
                 attributes["training"] = was_training
         # Numbers that went into new parameters were meant to be drawn once.
-        self.is_volatile |= _states(generators) != before and not self._made_parameters
+        self.is_volatile |= pickle.dumps(generators) != before and not self._made_parameters
         # What the trace itself changes, such as a count of its calls, is a result and not a setting.
         kept = list(map(_is_unchanged, self._probes, self._values))
         self._probes, self._values = (list(itertools.compress(items, kept)) for items in (self._probes, self._values))
@@ -127,18 +133,39 @@ def _is_unchanged(probe: Callable[[], object], value: object) -> bool:
     return now is value or (type(now) is type(value) and isinstance(value, int | float | str) and now == value)
 
 
-def _live_generators() -> list[Any]:
-    """A draw leaves no mark but in the generator's state, and nothing tells which generators a function can reach."""
-    kinds, objects = {np.random.Generator, np.random.RandomState, random.Random}, gc.get_objects()
-    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+def _generators_in_reach(sources: Iterable[object]) -> list[Any]:
+    """The global generators, and those that the sources hold or name. A draw leaves no other mark than in them."""
+    found: list[Any] = [np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
+    pending: deque[Any] = deque(sources)
+    seen: dict[int, object] = {}
+    while pending and len(seen) < MAX_SEARCHED_OBJECTS:
+        if id(item := pending.popleft()) in seen:
+            continue
+        seen[id(item)] = item
+        kind = type(item)
+        if issubclass(kind, np.random.Generator | np.random.RandomState) or kind is random.Random:
+            found.append(item)
+        elif issubclass(kind, FunctionType | type) and str(item.__module__).partition(".")[0] in _LIBRARIES:
+            pending += [item.__closure__] if kind is FunctionType else []
+        elif kind is FunctionType:
+            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__, *_named_globals(item)]
+        elif not issubclass(kind, ModuleType | Tensor | Context | Graph):
+            pending += filter(gc.is_tracked, gc.get_referents(item)[:MAX_FOLLOWED_ITEMS])
+    return found
 
 
-def _states(generators: list[Any]) -> list[bytes]:
-    states = []
-    for generator in generators:
-        with contextlib.suppress(AttributeError):  # Another thread is still making it.
-            states.append(pickle.dumps(generator))
-    return states
+def _named_globals(function: FunctionType) -> list[object]:
+    """The values of the global names in a function, and of those like `module.name`."""
+    codes, scopes, values = [function.__code__], [function.__globals__], []
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    names = {name for code in codes for name in code.co_names}
+    for scope in scopes:
+        for value in [scope[name] for name in names if name in scope]:
+            values.append(value)
+            if type(value) is ModuleType and not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
+    return values
 
 
 @dataclasses.dataclass
@@ -149,12 +176,11 @@ class _Entry(Generic[T]):
 
 
 class Traces(Generic[T]):
-    """Keeps the last `limit` results of tracing, each for as long as what it read stays the same."""
+    """Keeps the last `limit` results of tracing `functions`, each for as long as what it read stays the same."""
 
-    def __init__(self, limit: int, evaluates_modules: bool = False) -> None:
-        self._limit, self._evaluates_modules = limit, evaluates_modules
+    def __init__(self, functions: list[Any], limit: int, evaluates_modules: bool = False) -> None:
+        self._functions, self._limit, self._evaluates_modules = functions, limit, evaluates_modules
         self._entries: dict[Hashable, list[_Entry[T]]] = {}
-        self._generators: list[Any] = []
         self._clock = itertools.count()
 
     def get(self, key: Hashable, trace: Callable[[Watch], T]) -> T:
@@ -171,16 +197,15 @@ class Traces(Generic[T]):
         return [entry.value for _, entry in self._by_age()]
 
     def clear(self) -> None:
-        self._entries, self._generators = {}, []
+        self._entries = {}
 
     def _by_age(self) -> list[tuple[Hashable, _Entry[T]]]:
         pairs = [(key, entry) for key, entries in self._entries.items() for entry in entries]
         return sorted(pairs, key=lambda pair: pair[1].last_use)
 
     def _add(self, key: Hashable, trace: Callable[[Watch], T]) -> _Entry[T]:
-        self._generators = self._generators or _live_generators()  # Only once, as it takes milliseconds.
         watch = Watch(self._evaluates_modules)
-        with watch.recording(self._generators):
+        with watch.recording([*self._functions, key]):
             added = _Entry(watch, trace(watch))
         kept = [
             (other, entry)

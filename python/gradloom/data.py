@@ -9,7 +9,7 @@ import math
 import operator
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,17 @@ class Dataset:
         shard_size: int = 1,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        self._inputs = tuple(map(np.asarray, x)) if isinstance(x, tuple) else (np.asarray(x),)
-        self._targets = None if y is None else np.asarray(y)
+        inputs = {f"x[{index}]": item for index, item in enumerate(x)} if isinstance(x, tuple) else {"x": x}
+        self._named_arrays = {name: _numbers(name, item) for name, item in inputs.items()}
+        self._inputs = tuple(self._named_arrays.values())
+        if y is not None:
+            if self._inputs and _is_several_arrays(y, self._inputs[0].shape[:1]):
+                raise ValueError(
+                    f"Dataset: y must be one array, not a {type(y).__name__} of several targets: join them along "
+                    "the last axis, as with np.column_stack, and take them apart in the loss"
+                )
+            self._named_arrays["y"] = _numbers("y", y)
+        self._arrays = tuple(self._named_arrays.values())
         self._transform = transform
         self._shard_size = operator.index(shard_size)
         if self._shard_size < 1:
@@ -79,10 +88,6 @@ class Dataset:
         kept: Array = rows[rows < len(self._inputs[0])]
         return kept
 
-    @property
-    def _arrays(self) -> tuple[Array, ...]:
-        return self._inputs if self._targets is None else (*self._inputs, self._targets)
-
     def _all_shards(self) -> Array:
         return np.arange(-(-self._length // self._shard_size)) if self._shards is None else self._shards
 
@@ -96,6 +101,29 @@ class Dataset:
         subset._shards = np.sort(shards)
         subset._length = len(subset.indices())
         return subset
+
+
+def _numbers(name: str, data: Any) -> Array:
+    if isinstance(data, Mapping):
+        raise TypeError(f"Dataset: {name} must be an array, not a {type(data).__name__}; several inputs go in a tuple")
+    array = np.asarray(data)
+    if array.dtype.kind not in "OSUcmM" or not array.ndim:
+        return array
+    if not hasattr(data, "columns"):
+        raise TypeError(f"Dataset: {name} must hold real numbers or booleans, not data of dtype {array.dtype}")
+    firsts = {str(dtype): column for column, dtype in reversed(list(zip(data.columns, data.dtypes, strict=True)))}
+    raise TypeError(
+        f"Dataset: the columns of the {type(data).__name__} {name} have no numeric dtype in common "
+        f"({', '.join(f'{column!r} is {dtype}' for dtype, column in firsts.items())}): encode or drop those that "
+        'hold no numbers, and pass its astype("float32")'
+    )
+
+
+def _is_several_arrays(y: object, samples: tuple[int, ...]) -> bool:
+    """Tells a sequence of arrays that each count the samples from one of each sample's target."""
+    if not isinstance(y, tuple | list) or not y or any(np.shape(item)[:1] != samples for item in y):
+        return False
+    return (len(y),) != samples or (isinstance(y, tuple) and all(hasattr(item, "shape") for item in y))
 
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -4,6 +4,7 @@ import tracemalloc
 
 import gradloom as gl
 import numpy as np
+import pandas
 import pytest
 
 TWO_LABELS = bytes.fromhex("00 00 08 01 00 00 00 02 07 03")
@@ -97,3 +98,22 @@ def test_bad_datasets_are_refused():
         gl.Dataset(np.zeros(3)).split(1)
     with pytest.raises(ValueError, match="one shard"):
         gl.Dataset(np.zeros(3), shard_size=10).split(0.5)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_several_targets_are_refused_by_name(count):
+    x = np.zeros((count, 3))
+    for targets in ((x[:, 0], x[:, 1]), (x, x[:, 0])):
+        with pytest.raises(ValueError, match="y must be one array, not a tuple"):
+            gl.Dataset(x, targets)
+    assert len(gl.Dataset(x, tuple(range(count)))) == len(gl.Dataset(x, list(np.eye(count)))) == count
+
+
+def test_data_that_is_not_numeric_is_named():
+    table = pandas.DataFrame({"age": [1.5, 2.5], "member": [True, False], "town": ["a", "b"]})
+    with pytest.raises(TypeError, match=r"DataFrame x .*'town' is .*'member' is bool.*astype"):
+        gl.Dataset(table, [0, 1])
+    with pytest.raises(TypeError, match="y must hold real numbers"):
+        gl.Dataset(table[["age", "member"]].astype("float32"), table["town"])
+    with pytest.raises(TypeError, match="several inputs go in a tuple"):
+        gl.Dataset({"age": [1.5, 2.5]})

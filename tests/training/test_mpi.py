@@ -108,6 +108,35 @@ def test_four_ranks_divide_their_hosts_cores(monkeypatch, own, launchers, expect
     assert _launch.share_of_cores(own) == expected
 
 
+def test_open_mpis_binding_to_one_core_is_reported(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "2")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16 if process else 1))
+    with pytest.warns(RuntimeWarning, match="1 of the 8 CPUs.*--bind-to none"):
+        assert _launch.share_of_cores(1) == 1
+
+
+def test_ranks_share_weighted_losses_and_follow_a_freeze():
+    program = """if True:
+        import numpy as np, gradloom as gl
+        x, y = np.random.default_rng(0).normal(size=(13, 4)), np.arange(13) ** 2 % 3
+
+        def loss(output, target):
+            return gl.cross_entropy(output, target, [1.0, 5.0, 0.5], ignore_index=2) + (output**2).sum() / 50
+
+        def run(**options):
+            ctx = gl.Context(threads=1)
+            model = gl.nn.Sequential(gl.nn.Linear(ctx, 4, 4), gl.nn.Linear(ctx, 4, 3))
+            options |= {"epochs": 2, "batch_size": 6, "loss": loss, "callbacks": [lambda _: model[0].freeze()]}
+            last = gl.fit(ctx, model, gl.Dataset(x, y), gl.optim.SGD(0.3), **options).train
+            return np.concatenate([[last.loss, last.accuracy], *(p.numpy().ravel() for p in model.parameters())])
+
+        for resident in (False, True):
+            np.testing.assert_allclose(run(resident=resident, physical_batch_size=2), run(distributed=False), atol=1e-5)
+    """
+    result = mpiexec(2, "-c", program)
+    assert result.returncode == 0, result.stderr
+
+
 def test_tensors_travel_in_flat_buckets(monkeypatch):
     class Twins(World):
         def sum_in_place(self, array):

@@ -163,7 +163,7 @@ def test_a_bad_checkpoint_is_refused(path):
         (lambda: path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1])), "checksum"),
         (lambda: path.write_bytes(b""), "not a checkpoint"),
         (lambda: save_file(tensors, path), "no training state"),
-        (lambda: save_file(tensors, path, {"format": "gradloom-checkpoint", "format_version": "2"}), "version 2"),
+        (lambda: save_file(tensors, path, {"format": "gradloom-checkpoint", "format_version": "3"}), "version 3"),
     ]:
         write()
         with pytest.raises(ValueError, match=f"run.ckpt: .*{cause}"):
@@ -186,3 +186,75 @@ def test_a_checkpoint_gives_its_weights_without_resuming(tmp_path):
     np.testing.assert_equal(fresh.state_dict(), trained.state_dict())
     with pytest.raises(ValueError, match="load_weights"):
         fresh.load_state_dict(gl.load((tmp_path / "run.ckpt").rename(tmp_path / "run.safetensors")))
+
+
+class Irregular(gl.nn.Module):
+    """Has every kind of tensor whose name is not its path."""
+
+    def __init__(self, ctx):
+        old = gl.nn.Sequential(gl.nn.Linear(ctx, 6, 6), gl.nn.Linear(ctx, 6, 6))
+        self.swapped, self.appended = gl.nn.Sequential(old[1], old[0]), gl.nn.ModuleList()
+        for layer in (gl.nn.BatchNorm1d(ctx, 6), gl.nn.Linear(ctx, 6, 6).freeze(), gl.nn.Linear(ctx, 6, 6)):
+            self.appended.append(layer)
+        self.appended[2].weight = old[0].weight
+        self.named, self.unused = ctx.param(np.eye(3, 6), name="output"), gl.nn.Linear(ctx, 6, 2)
+
+    def forward(self, x):
+        x = self.swapped(x)
+        for layer in self.appended:
+            x = gl.tanh(layer(x))
+        return gl.linear(x, self.named)
+
+
+WRAPPINGS = {
+    "module": lambda model: model,
+    "method": lambda model: model.forward,
+    "function": lambda model: lambda x: model(x),
+}
+
+
+def train_irregular(wrapping="module", change=lambda model: None, has_temperature=True, **options):
+    ctx = gl.Context("reference")
+    model, temperature = Irregular(ctx), ctx.param(1.0, name="named")
+    options["loss"] = (lambda output, y: gl.cross_entropy(output * temperature, y)) if has_temperature else None
+    options["callbacks"] = [After(1, lambda _: change(model))]
+    gl.fit(ctx, WRAPPINGS[wrapping](model), samples(), gl.optim.AdamW(0.1), batch_size=41, **options)
+    return model.state_dict() | ({"temperature": temperature.numpy()} if has_temperature else {})
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_a_checkpoint_is_keyed_by_path(path, wrapping):
+    has_temperature = wrapping == "module"
+    state = train_irregular(wrapping, has_temperature=has_temperature, checkpoint=path, steps=2)
+    fresh = Irregular(gl.Context(seed=5))
+    fresh.load_state_dict(gl.training.load_weights(path))
+    assert_same_bits(fresh.state_dict(), {name: state[name] for name in state if name != "temperature"})
+    assert ("extra/named" in load_file(path)) == has_temperature
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_what_a_callback_froze_stays_frozen_after_a_resume(path, wrapping):
+    def change(model):
+        model.swapped[0].freeze()
+        model.appended[1].unfreeze()
+        model.appended[0].eval()
+
+    train_irregular(wrapping, change, checkpoint=path, steps=2)
+    train_irregular(wrapping, change, checkpoint=path, resume=True, steps=3)
+    resumed = train_irregular(wrapping, change, checkpoint=path, resume=True, steps=5)
+    assert_same_bits(resumed, train_irregular(wrapping, change, steps=5))
+
+
+def test_a_version_1_checkpoint_of_an_irregular_model_resumes_to_the_same_bits(path):
+    # `train_irregular(checkpoint=..., steps=2)`, as release 0.1.0 wrote it.
+    shutil.copy(VERSION_1.with_name("checkpoint-v1-irregular.safetensors"), path)
+    assert_same_bits(train_irregular(checkpoint=path, resume=True, steps=5), train_irregular(steps=5))
+
+
+def test_untied_weights_do_not_resume_as_tied_ones(path):
+    ctx = gl.Context()
+    model = gl.nn.Sequential(gl.nn.Linear(ctx, 6, 6), gl.nn.Linear(ctx, 6, 6))
+    gl.fit(ctx, model, samples(), gl.optim.SGD(0.1), checkpoint=path)
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match="the model ties them"):
+        gl.fit(ctx, model, samples(), gl.optim.SGD(0.1), checkpoint=path, resume=True)

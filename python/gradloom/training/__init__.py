@@ -1,8 +1,7 @@
 """The training loop: `fit`, `evaluate`, and what they report."""
 
 from ._checkpoint import load_weights
-from ._evaluate import evaluate
-from ._fit import fit
+from ._fit import evaluate, fit
 from ._reports import Callback, Epoch, History, Metrics, Progress
 from ._world import fail_job, local_rank, rank, world_size
 

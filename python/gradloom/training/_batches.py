@@ -1,9 +1,13 @@
-"""Two ways to bring batches to a graph and their sums back: through the host, or all on the device."""
+"""Cutting a data set into batches, and bringing them to a graph: through the host, or all on the device."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import mmap
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,103 +15,143 @@ from .._arrays import Array, natural_dtype
 from .._frontend import Context, Graph, Tensor
 from .._ops.shapes import take
 from ..data import Dataset
-from ._objective import Sums
+from ._reports import Sums, added
+from ._world import World
 
 # A memory map is a sign that its data is large, so one past this size is streamed and not even tried on the device.
 MAX_RESIDENT_MAPPED_BYTES = 1 << 30
 
-# Constants by the id of their array, so that the training and validation sets of one split share them.
-Uploads = dict[int, Tensor]
+
+class Batch(NamedTuple):
+    """A logical batch: the rows of all ranks, and those of this rank's physical batches."""
+
+    rows: Array
+    pieces: list[Array]
 
 
-class FedBatches:
-    """Gathers each batch on the host, and reads its sums back."""
+class Batches:
+    """Gathers each batch on the host, and reads its sums back. `position` counts the samples that all ranks took."""
 
-    def __init__(self, context: Context, dataset: Dataset) -> None:
-        self._context, self._arrays = context, dataset._arrays
-        self._inputs: dict[int, list[Tensor]] = {}
-        self._sums = [0.0, 0.0, 0.0]
+    steps_per_read = 1
+
+    def __init__(self, context: Context, dataset: Dataset, size: int, piece_size: int, world: World) -> None:
+        self.context, self.dataset, self.size, self.piece_size, self.world = context, dataset, size, piece_size, world
+        self.position = 0
         self.own_state: list[Tensor] = []
+        self._sums: Sums = []
+        # One more than are unread, as a bad sample may spoil only the weights, which shows in the next step.
+        self._recent: deque[Array] = deque(maxlen=self.steps_per_read + 1)
+
+    @property
+    def is_done(self) -> bool:
+        return self.position >= len(self.dataset)
+
+    def count_in(self, samples: int) -> int:
+        return -(-samples // self.size)
+
+    def rest_of(self, order: Array) -> Iterator[Batch]:
+        while not self.is_done:
+            rows = order[self.position : self.position + self.size]
+            self._recent.append(rows)
+            self.position += len(rows)
+            own = rows[self.world.share(len(rows))]
+            yield Batch(rows, [own[start : start + self.piece_size] for start in range(0, len(own), self.piece_size)])
+
+    def flaw(self) -> str:
+        """The end of a sentence that names a recent sample with a NaN or an infinity, or else nothing."""
+        for rows, (name, array) in itertools.product(self._recent, self.dataset._named_arrays.items()):
+            with np.errstate(over="ignore"):
+                values = array[rows].astype(np.float32).reshape(len(rows), -1)
+            for row, column in np.argwhere(~np.isfinite(values))[:1]:
+                kind = "NaN" if np.isnan(values[row, column]) else "a value that is infinite as float32"
+                return f"; the data holds {kind}, in sample {rows[row]} of {name}"
+        return ""
 
     def tensors(self, count: int) -> list[Tensor]:
-        self._inputs[count] = [
-            self._context.input((count, *array.shape[1:]), natural_dtype(array)) for array in self._arrays
-        ]
-        return self._inputs[count]
+        return [self.context.input((count, *array.shape[1:]), natural_dtype(array)) for array in self.dataset._arrays]
 
-    def graph(self, count: int, sums: Sums) -> Graph:
-        return self._context.graph(*sums)
+    def graph(self, count: int, sums: Tensor) -> Graph:
+        return self.context.graph(sums)
 
-    def start(self, rows: Array) -> None:
-        """`rows` are those of all batches to come, in order."""
+    def feeds(self, tensors: list[Tensor], rows: Array) -> dict[Tensor, Array]:
+        return {tensor: array[rows] for tensor, array in zip(tensors, self.dataset._arrays, strict=True)}
 
-    def feeds(self, rows: Array) -> dict[Tensor, Array]:
-        return {tensor: array[rows] for tensor, array in zip(self._inputs[len(rows)], self._arrays, strict=True)}
+    def run(self, graph: Graph, tensors: list[Tensor], rows: Array) -> None:
+        self._sums = added(self._sums, graph.run(self.feeds(tensors, rows)).tolist())
 
-    def run(self, graph: Graph, rows: Array) -> None:
-        for index, value in enumerate(graph.run(self.feeds(rows))):
-            self._sums[index] += float(value)
+    def preview(self, graph: Graph, tensors: list[Tensor], rows: Array, ahead: int) -> Sums:
+        """The output of a graph for the piece that is `ahead` samples from the next one."""
+        return list(graph.run(self.feeds(tensors, rows)).tolist())
 
-    def take_sums(self) -> list[float]:
+    def take_sums(self) -> Sums:
         """The sums over the runs since the last call."""
-        sums, self._sums = self._sums, [0.0, 0.0, 0.0]
+        sums, self._sums = self._sums, []
         return sums
 
 
-class ResidentBatches:
+class ResidentBatches(Batches):
     """Keeps the data, its order, the place in it and the sums on the device, so a run never waits for the host."""
 
-    def __init__(self, context: Context, dataset: Dataset, uploads: Uploads) -> None:
-        self._context, self._arrays = context, dataset._arrays
-        added = {id(array): context.constant(_stored(array)) for array in self._arrays if id(array) not in uploads}
-        self._order = context.state(np.zeros(len(dataset), np.int64))
-        uploads.update(added)
-        self._data = [uploads[id(array)] for array in self._arrays]
-        self._cursor = context.state(np.int64(0))
-        self._sums = [context.state(np.float32(0)) for _ in Sums._fields]
-        self.own_state = [self._order, self._cursor, *self._sums]
+    steps_per_read = 64
+
+    def upload(self, uploads: dict[int, Tensor]) -> None:
+        """`uploads` are constants by the id of their array, which the two sets of one split share."""
+        arrays, context = self.dataset._arrays, self.context
+        new = {id(array): context.constant(_stored(array)) for array in arrays if id(array) not in uploads}
+        self._order, self._cursor = context.state(np.zeros(len(self.dataset), np.int64)), context.state(np.int64(0))
+        uploads.update(new)
+        self._data = [uploads[id(array)] for array in arrays]
+        self._totals: dict[int, Tensor] = {}
+        self.own_state = [self._order, self._cursor]
+
+    def rest_of(self, order: Array) -> Iterator[Batch]:
+        rows, share = order[self.position :], self.world.share
+        whole, rest = np.split(rows, [len(rows) - len(rows) % self.size])
+        own = np.concatenate([whole.reshape(-1, self.size)[:, share(self.size)].ravel(), rest[share(len(rest))]])
+        self._order.set(own, offset=0)
+        self._cursor.set(0)
+        return super().rest_of(order)
 
     def tensors(self, count: int) -> list[Tensor]:
-        rows = take(self._order, self._cursor + self._context.arange(count), axis=0)
+        rows = take(self._order, self._cursor + self.context.arange(count), axis=0)
         batch = []
-        for array, data in zip(self._arrays, self._data, strict=True):
+        for array, data in zip(self.dataset._arrays, self._data, strict=True):
             hop = _window_hop(array)
-            picks = rows.reshape(count, 1) * hop + self._context.arange(array.shape[1]) if hop else rows
+            picks = rows.reshape(count, 1) * hop + self.context.arange(array.shape[1]) if hop else rows
             batch.append(take(data, picks, axis=0))
         return batch
 
-    def graph(self, count: int, sums: Sums) -> Graph:
-        writes = {total: total + value for total, value in zip(self._sums, sums, strict=True)}
-        return self._context.graph().assign({**writes, self._cursor: self._cursor + count})
+    def graph(self, count: int, sums: Tensor) -> Graph:
+        total = self._totals.setdefault(sums.size, self.context.state(np.zeros(sums.size)))
+        return self.context.graph().assign({total: total + sums, self._cursor: self._cursor + count})
 
-    def start(self, rows: Array) -> None:
-        self._order.set(rows, offset=0)
-        self._cursor.set(0)
-
-    def feeds(self, rows: Array) -> dict[Tensor, Array]:
+    def feeds(self, tensors: list[Tensor], rows: Array) -> dict[Tensor, Array]:
         return {}
 
-    def run(self, graph: Graph, rows: Array) -> None:
+    def run(self, graph: Graph, tensors: list[Tensor], rows: Array) -> None:
         graph.compute()
 
-    def take_sums(self) -> list[float]:
-        sums = [float(total) for total in self._sums]
-        for total in self._sums:
-            total.set(0)
+    def preview(self, graph: Graph, tensors: list[Tensor], rows: Array, ahead: int) -> Sums:
+        self._cursor.set((cursor := int(self._cursor)) + ahead)
+        output = super().preview(graph, tensors, rows, ahead)
+        self._cursor.set(cursor)
+        return output
+
+    def take_sums(self) -> Sums:
+        sums: Sums = []
+        for total in self._totals.values():
+            sums = added(sums, total.numpy().tolist())
+            total.set(np.zeros(total.size))
         return sums
 
 
-Batches = FedBatches | ResidentBatches
-
-
-def open_batches(context: Context, dataset: Dataset, is_resident: bool, uploads: Uploads) -> Batches:
-    mapped_bytes = sum(_stored(array).nbytes for array in dataset._arrays if _is_mapped(array))
-    if is_resident and mapped_bytes <= MAX_RESIDENT_MAPPED_BYTES:
-        try:
-            return ResidentBatches(context, dataset, uploads)
-        except MemoryError:
-            pass
-    return FedBatches(context, dataset)
+def resident_if_it_fits(fed: Batches, uploads: dict[int, Tensor]) -> Batches:
+    if sum(_stored(array).nbytes for array in fed.dataset._arrays if _is_mapped(array)) <= MAX_RESIDENT_MAPPED_BYTES:
+        with contextlib.suppress(MemoryError):
+            resident = ResidentBatches(fed.context, fed.dataset, fed.size, fed.piece_size, fed.world)
+            resident.upload(uploads)
+            return resident
+    return fed
 
 
 def _window_hop(array: Array) -> int:

@@ -1,4 +1,4 @@
-"""The checkpoint file: safetensors, with the place in the run as JSON in its metadata."""
+"""A run's state, and the checkpoint that holds it: safetensors, with the place in the run as JSON in its metadata."""
 
 from __future__ import annotations
 
@@ -7,44 +7,169 @@ import json
 import os
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .._arrays import Array
-from ._reports import Epoch, Metrics
+from .._frontend import Tensor
+from ..nn import Module
+from ..optim import Optimizer
+from ._reports import Epoch, Metrics, Progress
+from ._stepper import Stepper
+
+T = TypeVar("T")
 
 FORMAT = "gradloom-checkpoint"
-VERSION = 1
+VERSION = 2
 
 
-@dataclass
-class Place:
-    """Everything but the arrays."""
+class RunState:
+    """All methods are collective."""
 
-    recipe: dict[str, Any]  # What has to stay the same for `position` and the optimizer's state to keep their meaning.
-    first_settings: dict[str, float]  # The optimizer's, as the caller made it.
-    settings: dict[str, float]
-    epoch: int
-    step: int
-    position: int
-    totals: list[float]
-    seconds: float
-    history: list[Epoch]
+    def __init__(self, stepper: Stepper, optimizer: Optimizer, progress: Progress, seed: int | None) -> None:
+        self._stepper, self._optimizer, self._progress, self._seed = stepper, optimizer, progress, seed
+        self._world, context = stepper.batches.world, stepper.batches.context
+        self.random = context._wrap(context._handle.random_state())
+        self._first_settings = optimizer._settings()
+        self._first_switches = {key: getattr(*switch) for key, switch in self._switches().items()}
+
+    def align_ranks(self) -> None:
+        """Gives all ranks rank 0's weights, and random numbers of their own."""
+        if self._world.size == 1:
+            return
+        leaves = list(dict.fromkeys(self._tensors().values()))
+        recipes = self._world.gather(self._recipe() | {"model": [leaf.shape for leaf in leaves]})
+        for key, value in recipes[0].items():
+            if any(recipe[key] != value for recipe in recipes):
+                raise ValueError(f"fit: all ranks need the same {key}, and theirs differ")
+        for leaf in leaves:
+            leaf.set(self._world.broadcast(leaf.numpy()))
+        self._set_own_random(self._world.broadcast(self.random.numpy()))
+
+    def save(self, path: Path) -> None:
+        random, tensors, progress = self._world.gather(self.random.numpy()), self._tensors(), self._progress
+        switches = {key: getattr(*switch) for key, switch in self._switches().items()}
+        if self._world.rank == 0:
+            arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
+            for key, tensor in tensors.items():
+                if tensor.requires_grad and np.isnan(arrays[key]).any():
+                    name, flaw = key.partition("/")[2], self._stepper.batches.flaw()
+                    raise FloatingPointError(f"{name} holds NaN after step {progress.step}{flaw}; {path} is unchanged")
+            arrays |= {f"optimizer/{key}": value for key, value in self._optimizer.state_dict(_params(tensors)).items()}
+            arrays |= {f"random/{rank}": state for rank, state in enumerate(random)}
+            place = {
+                "recipe": self._recipe(),
+                "first_settings": self._first_settings,
+                "settings": self._optimizer._settings(),
+                "switches": {key: now for key, now in switches.items() if now != self._first_switches.get(key, now)},
+                "epoch": progress.epoch,
+                "step": progress.step,
+                "position": self._stepper.batches.position,
+                "totals": self._stepper.totals,
+                "seconds": progress.seconds,
+                "history": list(map(asdict, progress.history)),
+            }
+            _write(path, json.dumps(place), arrays)
+        self._world.barrier()  # A rank that exits may take the others with it.
+
+    def restore(self, path: Path) -> None:
+        """Does nothing if there is no file, as a run may have been killed before its first save."""
+        saved = self._world.broadcast(_read(path) if self._world.rank == 0 and path.exists() else None)
+        if saved is None:
+            return
+        version, place, arrays = saved
+        tensors, progress = self._tensors(version), self._progress
+        try:
+            self._check(tensors, place, arrays)
+            self._optimizer.load_state_dict(_params(tensors), _group("optimizer", arrays))
+        except ValueError as error:
+            raise ValueError(f"{path}: the checkpoint is of another run: {error}") from None
+        for key, tensor in tensors.items():
+            tensor.set(arrays[key])
+        if len(_group("random", arrays)) == self._world.size:
+            self.random.set(arrays[f"random/{self._world.rank}"])
+        else:
+            self._set_own_random(arrays["random/0"])
+        # A setting that the caller now gives differently is meant; the others go on as callbacks left them.
+        kept = [name for name, value in self._first_settings.items() if value == place["first_settings"][name]]
+        self._optimizer._change(**{name: place["settings"][name] for name in kept})
+        for key, switch in self._switches().items():
+            if key in place.get("switches", ()):
+                setattr(*switch, place["switches"][key])
+        progress.epoch, progress.step, progress.seconds = place["epoch"], place["step"], place["seconds"]
+        progress.history[:] = map(_epoch, place["history"])
+        self._stepper.batches.position = place["position"]
+        # Version 1 has no count of labels apart from the loss's weight.
+        self._stepper.totals = place["totals"] + (place["totals"][3:4] if version == 1 else [])
+
+    def _root(self) -> Module | None:
+        """The model, or the one module with tensors that a plain function calls."""
+        if isinstance(model := self._stepper.model, Module):
+            return model
+        modules = self._stepper.usual_trace().modules
+        inner = {id(child) for module in modules for child in module.children()}
+        roots = [module for module in modules if id(module) not in inner and any(module._tensors())]
+        return roots[0] if len(roots) == 1 else None
+
+    def _tensors(self, version: int = VERSION) -> dict[str, Tensor]:
+        """By `state_dict` path. Others, and all in version 1, go by a unique name or by their place in the graph."""
+        root, leaves = self._root() if version > 1 else None, self._stepper.usual_trace().leaves
+        tensors = {f"model/{path}": tensor for path, tensor in root._tensors()} if root is not None else {}
+        group, known = "extra" if root is self._stepper.model else "model", set(tensors.values())
+        others = [leaf for leaf in leaves if leaf not in known]
+        keys = [f"{group}/{leaf.name or ''}" for leaf in others]
+        uses = Counter([*keys, *tensors, f"{group}/"])
+        for place, (key, leaf) in enumerate(zip(keys, others, strict=True)):
+            tensors[key if uses[key] == 1 else f"{key}#{place}"] = leaf
+        return tensors
+
+    def _switches(self) -> dict[str, tuple[object, str]]:
+        """What a callback may have frozen or put in another mode."""
+        root = self._root()
+        modules = () if root is None else root.named_modules()
+        modes = {f"{path}:training": (module, "training") for path, module in modules}
+        return {**modes, **{key: (param, "requires_grad") for key, param in _params(self._tensors()).items()}}
+
+    def _set_own_random(self, state: Array) -> None:
+        # Each run of a graph adds one to the counter, so ranks that start this far apart never meet.
+        self.random.set(state + np.array([0, self._world.rank << 40]))
+
+    def _recipe(self) -> dict[str, Any]:
+        """What has to stay the same for the position and the optimizer's state to keep their meaning."""
+        dataset = self._stepper.batches.dataset
+        rows = dataset.indices()[:: -(-len(dataset) // 16)]
+        return {
+            "optimizer": type(self._optimizer).__name__,
+            "batch size": self._stepper.batches.size,
+            "shuffling seed": self._seed,
+            "shard size": dataset._shard_size,
+            "number of samples": len(dataset),
+            "data fingerprint": zlib.crc32(b"".join(array[rows].tobytes() for array in dataset._arrays)),
+        }
+
+    def _check(self, tensors: dict[str, Tensor], place: dict[str, Any], arrays: dict[str, Array]) -> None:
+        for key in sorted({key for key in arrays if key.startswith(("model/", "extra/"))} ^ tensors.keys()):
+            name = key.partition("/")[2]
+            raise ValueError(f"it lacks the tensor {name}" if key in tensors else f"the model has no tensor {name}")
+        firsts: dict[Tensor, str] = {}
+        for key, tensor in tensors.items():
+            if arrays[key].shape != tensor.shape:
+                raise ValueError(f"its {key.partition('/')[2]} has the shape {arrays[key].shape}, not {tensor.shape}")
+            if (first := firsts.setdefault(tensor, key)) != key and not np.array_equal(arrays[key], arrays[first]):
+                raise ValueError(f"its {first} and {key} differ, and the model ties them")
+        for key, value in self._recipe().items():
+            if place["recipe"][key] != value:
+                raise ValueError(f"its {key} is {place['recipe'][key]}, not {value}")
 
 
-@dataclass
-class Checkpoint:
-    place: Place
-    model: dict[str, Array]
-    optimizer: dict[str, Array]
-    random: dict[str, Array]  # By rank.
-
-
-_GROUPS = [field.name for field in fields(Checkpoint)[1:]]
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The model's parameters and buffers in a checkpoint of any name, for `load_state_dict` or `gl.save`."""
+    return _group("model", _read(Path(path))[2])
 
 
 def check_writable(path: Path) -> None:
@@ -55,6 +180,20 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
 
 
+def _params(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each parameter once, under its first key."""
+    keys = {tensor: key.removeprefix("model/") for key, tensor in reversed(tensors.items())}
+    return {keys[tensor]: tensor for tensor in tensors.values() if tensor._handle.op == "param"}
+
+
+def _group(name: str, entries: dict[str, T]) -> dict[str, T]:
+    return {key.partition("/")[2]: entry for key, entry in entries.items() if key.startswith(f"{name}/")}
+
+
+def _epoch(entry: Any) -> Epoch:
+    return Epoch(**entry | {key: entry[key] and Metrics(**entry[key]) for key in ("train", "validation")})
+
+
 @contextlib.contextmanager
 def _saving(path: Path) -> Iterator[None]:
     try:
@@ -63,24 +202,20 @@ def _saving(path: Path) -> Iterator[None]:
         raise OSError(error.errno, f"cannot save the checkpoint: {error.strerror or error}", str(path)) from error
 
 
-def write(path: Path, checkpoint: Checkpoint) -> None:
+def _write(path: Path, place: str, arrays: dict[str, Array]) -> None:
     from safetensors.numpy import save
 
     from .._files import replacing
 
-    arrays = {
-        # float32 holds every bfloat16, and any reader knows it.
-        f"{group}/{name}": array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-        for group in _GROUPS
-        for name, array in getattr(checkpoint, group).items()
-    }
-    place = json.dumps(asdict(checkpoint.place))
+    # float32 holds every bfloat16, and any reader knows it.
+    arrays = {key: data.astype(np.float32) if data.dtype.name == "bfloat16" else data for key, data in arrays.items()}
     metadata = {"format": FORMAT, "format_version": str(VERSION), "place": place, "crc32": _checksum(place, arrays)}
     with _saving(path), replacing(path) as temporary:
         temporary.write_bytes(save(arrays, metadata))
 
 
-def read(path: Path) -> Checkpoint:
+def _read(path: Path) -> tuple[int, dict[str, Any], dict[str, Array]]:
+    """The format's version, the place and the arrays."""
     from safetensors import SafetensorError, safe_open
 
     with path.open("rb"):  # Gives the usual errors, which name the file.
@@ -90,29 +225,14 @@ def read(path: Path) -> Checkpoint:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path}: not a checkpoint: it holds tensors, but no training state")
-            if (version := metadata.get("format_version")) != str(VERSION):
-                raise ValueError(f"{path}: the checkpoint has format version {version}, and this reads {VERSION}")
+            if (version := metadata.get("format_version", "")) not in map(str, range(1, VERSION + 1)):
+                raise ValueError(f"{path}: the checkpoint has format version {version}, and this reads 1 to {VERSION}")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, TypeError) as error:
         raise ValueError(f"{path}: not a checkpoint, or a damaged one: {error}") from None
     if metadata.get("crc32") != _checksum(metadata.get("place", ""), arrays):
         raise ValueError(f"{path}: the checkpoint is damaged: its checksum does not match")
-    place = Place(**json.loads(metadata["place"]))
-    place.history = [_epoch(entry) for entry in place.history]
-    groups: dict[str, dict[str, Array]] = {group: {} for group in _GROUPS}
-    for key, array in arrays.items():
-        group, _, name = key.partition("/")
-        groups[group][name] = array
-    return Checkpoint(place, **groups)
-
-
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """The parameters and running statistics in a checkpoint of any name, for `load_state_dict` or `gl.save`."""
-    return read(Path(path)).model
-
-
-def _epoch(entry: Any) -> Epoch:
-    return Epoch(**entry | {key: entry[key] and Metrics(**entry[key]) for key in ("train", "validation")})
+    return int(version), json.loads(metadata["place"]), arrays
 
 
 def _checksum(place: str, arrays: dict[str, Array]) -> str:

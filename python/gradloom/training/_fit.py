@@ -1,29 +1,33 @@
-"""The training loop."""
+"""The training loop: batches in, step, report, checkpoint."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import numbers
+import operator
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._frontend import Context
+from .._frontend import Context, Tensor
 from ..data import Dataset
 from ..optim import Optimizer
-from ._checkpoint import check_writable
+from ._batches import Batches, resident_if_it_fits
+from ._checkpoint import RunState, check_writable
 from ._objective import Loss, Model
-from ._reports import Bar, Callbacks, History, Progress, listeners
-from ._signals import SIGNALS, HeldSignals
-from ._state import RunState
+from ._reports import Callbacks, History, Metrics, Progress, listeners, progress_bar, total_loss
 from ._stepper import Stepper
-from ._sweep import Setup, Sweep, at_least
-from ._world import world
+from ._world import World, world
 
 SECONDS_PER_CHECKPOINT = 60
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def fit(
@@ -53,7 +57,7 @@ def fit(
     """Trains `model` until `epochs` or `steps` is reached, or for one epoch, and returns each epoch's metrics.
 
     The optimizer steps once per `batch_size` samples, which run `physical_batch_size` at a time. `loss(output, target)`
-    gives a batch's mean or a value per sample; the default is cross-entropy over the output's last axis. `validation`
+    gives a batch's loss or a value per sample; the default is cross-entropy over the output's last axis. `validation`
     is a data set, or the share of `dataset` to hold out. `seed` orders the data, and defaults to the context's.
     `schedule(step)` gives the learning rate.
 
@@ -68,154 +72,218 @@ def fit(
             raise ValueError("fit: resume needs a checkpoint")
         if checkpoint is not None and ranks.rank == 0:
             check_writable(Path(checkpoint))
-        setup = Setup(ctx, model, loss, batch_size, physical_batch_size, False if debug else resident, ranks)
-        seed = ranks.broadcast(ctx.seed if seed is None else int(seed))
+        batches_of = _batching(ctx, loss, batch_size, physical_batch_size, False if debug else resident, ranks)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"fit: expected an optimizer from gradloom.optim, not {optimizer!r}")
         if not isinstance(validation, Dataset | numbers.Real | None):
             raise TypeError(f"fit: validation is a gl.Dataset or a share to hold out, not {type(validation).__name__}")
+        seed = ranks.broadcast(ctx.seed if seed is None else int(seed))
         if validation is not None and not isinstance(validation, Dataset):
             dataset, validation = dataset.split(validation, seed) if validation else (dataset, None)
-        options = _Options(
-            epochs=at_least(0, "epochs", epochs) if epochs is not None else 1 if steps is None else math.inf,
-            steps=math.inf if steps is None else at_least(0, "steps", steps),
+        return _Run(
+            epochs=_at_least(0, "epochs", epochs) if epochs is not None else 1 if steps is None else math.inf,
+            steps=math.inf if steps is None else _at_least(0, "steps", steps),
             seed=seed if shuffle else None,
             schedule=schedule,
+            callbacks=callbacks,
             shows_bar=ranks.rank == 0 and progress,
             checkpoint=None if checkpoint is None else Path(checkpoint),
-            checkpoint_every=None if checkpoint_every is None else at_least(1, "checkpoint_every", checkpoint_every),
-            debug=debug,
-        )
-        return _Run(setup, dataset, validation, optimizer, callbacks, options).train(resume)
+            checkpoint_every=None if checkpoint_every is None else _at_least(1, "checkpoint_every", checkpoint_every),
+            optimizer=optimizer,
+            training=Stepper(batches_of(dataset), model, loss, optimizer, debug),
+            validation=None if validation is None else Stepper(batches_of(validation), model, loss),
+        ).train(resume)
 
 
-@dataclass(frozen=True)
-class _Options:
+def evaluate(
+    ctx: Context,
+    model: Model,
+    dataset: Dataset,
+    *,
+    batch_size: int = 256,
+    physical_batch_size: int | None = None,
+    loss: Loss | None = None,
+    callbacks: Callbacks = (),
+    progress: bool | None = None,
+    resident: bool | None = None,
+    distributed: bool = True,
+) -> Metrics:
+    """The loss and accuracy over every sample, with the model in evaluation mode. The arguments are those of `fit`."""
+    ranks = world(distributed)
+    with ranks.failing_together():
+        on_step, on_end = listeners(callbacks)
+        batches = _batching(ctx, loss, batch_size, physical_batch_size, resident, ranks)(dataset)
+        stepper = Stepper(batches, model, loss)
+        state, began = Progress(stepper.metrics), time.perf_counter()
+        with progress_bar(ranks.rank == 0 and progress, "evaluating", 0, batches.count_in(len(dataset))) as bar:
+            for batch in batches.rest_of(dataset.indices()):
+                stepper.run(batch)
+                all_stop = stepper.is_exchange_due and stepper.exchange(state._is_stopping)[0]
+                state.step, state.seconds = state.step + 1, time.perf_counter() - began
+                for listener in bar + on_step:
+                    listener(state)
+                if all_stop or (state._is_stopping and ranks.size == 1):
+                    break
+        stepper.exchange()
+        for listener in on_end:
+            listener(state)
+        return stepper.metrics()
+
+
+@dataclass
+class _Run:
+    """Ranks decide to stop or save only in `_exchange`, so that all do it at the same step."""
+
     epochs: float
     steps: float
     seed: int | None
     schedule: Callable[[int], float] | None
+    callbacks: Callbacks
     shows_bar: bool | None
     checkpoint: Path | None
     checkpoint_every: int | None
-    debug: bool
-
-
-class _Run:
-    """Ranks decide to stop or save only in `_exchange`, so that all do it at the same step."""
-
-    def __init__(
-        self,
-        setup: Setup,
-        dataset: Dataset,
-        validation: Dataset | None,
-        optimizer: Optimizer,
-        callbacks: Callbacks,
-        options: _Options,
-    ) -> None:
-        self._options, self._optimizer = options, optimizer
-        self._on_step, self._on_epoch = listeners(callbacks)
-        self._is_alone = setup.world.size == 1
-        self._sweep = Sweep(setup, dataset, True)
-        self._validation = None if validation is None else Sweep(setup, validation, False)
-        self._stepper = Stepper(self._sweep, optimizer, options.debug)
-        self._progress = Progress(self._sweep.metrics)
-        self._state = RunState(self._sweep, self._stepper, optimizer, self._progress, options.seed)
-        self._signals = HeldSignals(options.checkpoint is not None)
-        self._is_interrupted = self._is_stopping = self._is_save_due = False
-        self._saved_at = time.monotonic()
+    optimizer: Optimizer
+    training: Stepper
+    validation: Stepper | None
 
     def train(self, resume: bool) -> History:
-        options, progress, sweep = self._options, self._progress, self._sweep
+        self._on_step, on_epoch = listeners(self.callbacks)
+        self._progress = progress = Progress(self.training.metrics)
+        self._state, batches = RunState(self.training, self.optimizer, progress, self.seed), self.training.batches
+        self._is_alone, self._saved_at = batches.world.size == 1, time.monotonic()
+        self._is_interrupted = self._is_stopping = self._is_save_due = False
         self._state.align_ranks()
-        if resume and options.checkpoint:
-            self._state.restore(options.checkpoint)
-        with self._signals:
+        if resume and self.checkpoint:
+            self._state.restore(self.checkpoint)
+        with _held_signals(self.checkpoint is not None) as self._signals:
             # A run that ended inside an epoch reports that epoch again when it is resumed.
-            while progress.epoch <= options.epochs and (progress.step < options.steps or sweep.position):
+            while progress.epoch <= self.epochs and (progress.step < self.steps or batches.position):
                 began = time.perf_counter() - progress.seconds
                 self._train_epoch(began)
-                if not sweep.is_done:
+                if not batches.is_done:
                     self._save()  # Before validation, so that more steps would go on as if there had been no end.
-                if not self._is_interrupted:
-                    self._validate()
+                self._validate()
                 if self._is_interrupted:
-                    if sweep.is_done:
+                    if batches.is_done:
                         self._save()
                     break
                 progress.seconds = time.perf_counter() - began
                 progress.history.append(progress._snapshot())
-                for listener in self._on_epoch:
+                for listener in on_epoch:
                     listener(progress)
-                if not sweep.is_done:
+                if not batches.is_done:
                     break
                 progress.epoch, progress.seconds, progress.validation = progress.epoch + 1, 0, None
-                sweep.rewind()
+                self.training.rewind()
                 self._save()
-                self._exchange(sweep)
+                self._exchange(self.training)
                 if self._is_stopping or self._is_interrupted:
                     break
-            if self._is_interrupted and options.shows_bar is not False:
-                print(f"saved step {progress.step} to {options.checkpoint}", file=sys.stderr, flush=True)
+            if self._is_interrupted and self.shows_bar is not False:
+                print(f"saved step {progress.step} to {self.checkpoint}", file=sys.stderr, flush=True)
         return progress.history
 
     def _train_epoch(self, began: float) -> None:
-        options, progress, sweep = self._options, self._progress, self._sweep
-        sweep.start(sweep.dataset.indices(options.seed, progress.epoch - 1))
-        done = sweep.batches_in(sweep.position)
-        total = int(min(sweep.batches_in(len(sweep.dataset)), done + options.steps - progress.step))
-        with Bar(options.shows_bar, f"epoch {progress.epoch}", done, total, progress) as bar:
-            while not (sweep.is_done or progress.step >= options.steps or self._is_stopping or self._is_interrupted):
-                self._step()
-                is_counted_save = bool(options.checkpoint_every and progress.step % options.checkpoint_every == 0)
-                if sweep.is_exchange_due or is_counted_save or progress.step >= options.steps:
-                    self._exchange(sweep)
+        progress, stepper, batches = self._progress, self.training, self.training.batches
+        order, done = batches.dataset.indices(self.seed, progress.epoch - 1), batches.count_in(batches.position)
+        count = int(max(min(batches.count_in(len(order)) - done, self.steps - progress.step), 0))
+        with progress_bar(self.shows_bar, f"epoch {progress.epoch}", done, done + count) as bar:
+            for batch in itertools.islice(batches.rest_of(order), count):
+                if self.schedule and (rate := self.schedule(progress.step)) != self.optimizer.lr:
+                    self.optimizer.lr = rate
+                progress.step += 1
+                try:
+                    stepper.run(batch)
+                except FloatingPointError as error:
+                    message = f"training stopped at step {progress.step}: {error}{batches.flaw()}"
+                    raise FloatingPointError(message) from None
+                is_counted_save = bool(self.checkpoint_every and progress.step % self.checkpoint_every == 0)
+                if stepper.is_exchange_due or is_counted_save or progress.step >= self.steps:
+                    self._exchange(stepper)
                 progress.seconds = time.perf_counter() - began
-                bar.advance()
-                for listener in self._on_step:
+                for listener in bar + self._on_step:
                     listener(progress)
-                if self._is_alone and (progress._is_stopping or self._signals.received):
-                    self._exchange(sweep)
+                if self._is_alone and (progress._is_stopping or self._signals):
+                    self._exchange(stepper)
                 if is_counted_save or self._is_save_due:
                     self._save()
-
-    def _step(self) -> None:
-        if schedule := self._options.schedule:
-            rate = schedule(self._progress.step)
-            if rate != self._optimizer.lr:
-                self._optimizer.lr = rate
-        self._progress.step += 1
-        try:
-            self._stepper.step()
-        except FloatingPointError as error:
-            raise FloatingPointError(f"training stopped at step {self._progress.step}: {error}") from None
+                if self._is_stopping or self._is_interrupted:
+                    break
 
     def _validate(self) -> None:
-        if (sweep := self._validation) is None:
+        if (stepper := self.validation) is None or self._is_interrupted:
             return
         random = self._state.random.numpy()
-        sweep.rewind()
-        sweep.start(sweep.dataset.indices())
-        while not sweep.is_done and not self._is_interrupted:
-            sweep.measure_next_batch()
-            if sweep.is_exchange_due or (self._is_alone and self._signals.received):
-                self._exchange(sweep)
+        stepper.rewind()
+        for batch in stepper.batches.rest_of(stepper.batches.dataset.indices()):
+            stepper.run(batch)
+            if stepper.is_exchange_due or (self._is_alone and self._signals):
+                self._exchange(stepper)
+            if self._is_interrupted:
+                break
         self._state.random.set(random)  # Training is then the same whether or not validation ran to its end.
-        self._progress.validation = sweep.metrics()
+        self._progress.validation = stepper.metrics()
 
-    def _exchange(self, sweep: Sweep) -> None:
-        options = self._options
-        is_late = not options.checkpoint_every and time.monotonic() - self._saved_at > SECONDS_PER_CHECKPOINT
-        signals = [number in self._signals.received for number in SIGNALS]
-        self._is_stopping, self._is_save_due, *signals = sweep.exchange(self._progress._is_stopping, is_late, *signals)
+    def _exchange(self, stepper: Stepper) -> None:
+        is_late = not self.checkpoint_every and time.monotonic() - self._saved_at > SECONDS_PER_CHECKPOINT
+        flags = self._progress._is_stopping, is_late, *(number in self._signals for number in SIGNALS)
+        self._is_stopping, self._is_save_due, *signals = stepper.exchange(*flags)
         if any(signals):
             self._is_interrupted = True
-            self._signals.received.update(number for number, is_set in zip(SIGNALS, signals, strict=True) if is_set)
-        if not math.isfinite(loss := self._sweep.totals.loss):
-            raise FloatingPointError(
-                f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} at step {self._progress.step}, so training "
-                "stopped; try a lower learning rate, or debug mode to find the first NaN"
-            )
+            self._signals.update(itertools.compress(SIGNALS, signals))
+        if not math.isfinite(loss := total_loss(self.training.totals)):
+            kind, step = "NaN" if math.isnan(loss) else "infinite", self._progress.step
+            remedy = "try a lower learning rate" if step > 1 else "look at the data, the transform and the model"
+            cause = self.training.batches.flaw() or f"; {remedy}, or pass debug=True to find the first NaN"
+            raise FloatingPointError(f"the loss is {kind} at step {step}, so training stopped{cause}")
 
     def _save(self) -> None:
-        if self._options.checkpoint:
-            self._state.save(self._options.checkpoint)
+        if self.checkpoint:
+            self._state.save(self.checkpoint)
         self._saved_at, self._is_save_due = time.monotonic(), False
+
+
+def _at_least(minimum: int, name: str, value: int) -> int:
+    if operator.index(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
+    return int(value)
+
+
+def _batching(
+    ctx: Context, loss: Loss | None, size: int, physical_size: int | None, resident: bool | None, ranks: World
+) -> Callable[[Dataset], Batches]:
+    """Checks the arguments that `fit` and `evaluate` share, and gives the function that cuts up a data set."""
+    if not isinstance(ctx, Context):
+        raise TypeError(f"the first argument must be a Context, not {type(ctx).__name__}")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss is a function of the output and the target, such as gl.mse_loss, not {loss!r}")
+    size = _at_least(1, "batch_size", size)
+    piece_size = size if physical_size is None else min(_at_least(1, "physical_batch_size", physical_size), size)
+    is_resident = ctx.backend.startswith("cuda") if resident is None else resident
+    uploads: dict[int, Tensor] = {}
+
+    def batches_of(dataset: Dataset) -> Batches:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"expected a gl.Dataset, not {type(dataset).__name__}")
+        fed = Batches(ctx, dataset, size, piece_size, ranks)
+        return resident_if_it_fits(fed, uploads) if is_resident else fed
+
+    return batches_of
+
+
+@contextlib.contextmanager
+def _held_signals(is_wanted: bool) -> Iterator[set[int]]:
+    """Ctrl-C and SIGTERM are only noted, until a checkpoint is saved. On the way out, their usual handlers get them."""
+    received: set[int] = set()
+    handlers = {
+        number: signal.signal(number, lambda number, frame: received.add(number))
+        for number in (SIGNALS if is_wanted and threading.current_thread() is threading.main_thread() else ())
+        if signal.getsignal(number) not in (signal.SIG_IGN, None)
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(max(received))

@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
-from .._frontend import Tensor
-from .._ops import reductions, shapes
-from .._ops.elementwise import maximum
+from .._compile import mapped
+from .._frontend import Context, Tensor
 from .._ops.neural import cross_entropy
+from .._ops.reductions import argmax
+from .._ops.shapes import concat, moveaxis, stack
+from .._traces import Watch
 from ..data import Dataset
+from ._losses import Node, Term, ancestors, find_sums, nonzero, terms_of, under
 
 Model = Callable[..., Any]
 Loss = Callable[..., Tensor]
@@ -24,111 +27,137 @@ IGNORED_LABEL = -100
 CHECKED_SAMPLES = 64
 
 
-class Sums(NamedTuple):
-    """The first three fields of `Totals`, for one batch."""
+class Share(NamedTuple):
+    """A piece's part of one mean. Over a batch, the mean is the sum of the totals over the sum of the weights."""
 
-    loss: Tensor
-    squared_loss: Tensor
-    correct: Tensor
+    total: Tensor
+    weight: Tensor
+    weight_per_sample: int | None = None  # None if the data decides it.
 
 
 class Objective:
-    """A sample weighs as much as it has class labels that count, or else 1, so any split of a batch gives its mean."""
+    """`batch_size` is to hold the size of the logical batch whenever that is split."""
 
-    def __init__(self, model: Model, loss: Loss | None, dataset: Dataset, is_training: bool) -> None:
+    def __init__(self, context: Context, model: Model, loss: Loss | None, dataset: Dataset, is_training: bool) -> None:
         self._model, self._loss, self._dataset, self._is_training = model, loss, dataset, is_training
-        # These depend on the model's output, so they hold once `measure` has been called.
-        self.has_accuracy = False
-        self._has_labels = False
-        self._is_per_sample = True
+        self._context, self._is_builtin = context, loss is None or loss is cross_entropy
+        self.batch_size = context.state(np.float32(0))
+        self.has_accuracy = False  # Known once `measure` has been called.
 
-    def measure(self, batch: list[Tensor]) -> Sums:
-        inputs, targets = batch[: len(self._dataset._inputs)], batch[len(self._dataset._inputs) :]
+    def measure(self, batch: list[Tensor], is_split: bool, watch: Watch) -> tuple[Tensor, list[Share], Tensor]:
+        """The loss as its function gave it, the shares whose means add up to what is minimized, and the `Sums`."""
+        count, targets = len(batch[0]), batch[len(self._dataset._inputs) :]
         with _mode(self._model, self._is_training):
-            if self._dataset._transform:
-                transformed = self._dataset._transform(*inputs)
-                inputs = list(transformed) if isinstance(transformed, tuple) else [transformed]
-            output = self._model(*inputs)
-        axis = self._class_axis(output, *targets) if targets and isinstance(output, Tensor) else None
-        self.has_accuracy = axis is not None
-        self._has_labels = self.has_accuracy and _is_integer(targets[0])
-        count, context = len(batch[0]), batch[0].context
-        weights = context.full(count, self._labels_per_sample, "float32")
-        if self._ignores_labels:
-            weights = _rows(targets[0] != IGNORED_LABEL).sum(1)
+            output = self._model(*self._transformed(batch[: len(self._dataset._inputs)], watch))
+        zero = self._context.zeros(())
+        axes = self._class_axes(output, *targets) if targets and isinstance(output, Tensor) else []
+        loss = self._cross_entropy(output, targets, axes) if self._is_builtin else self._call(output, *targets)
+        if loss.ndim and len(loss) != count:
+            raise ValueError(f"the loss must be a scalar or have a first axis of {count} samples, not {loss.shape}")
+        terms = [] if loss.ndim else terms_of(loss, batch)
+        nodes = [node for node in ancestors(loss) if node.id > zero._handle.id]
+        predictions = _predictions(output, targets[0], axes, nodes, terms) if targets else None
+        self.has_accuracy = predictions is not None
+        hits, counted = predictions or (zero, zero)
 
-        losses = self._losses(output, targets, axis).astype("float32")
-        self._is_per_sample = losses.ndim > 0
-        if not self._is_per_sample:
-            weights = weights.sum()
-            totals = losses * weights
-        elif len(losses) != count:
-            raise ValueError(f"the loss must be a scalar or have a first axis of {count} samples, not {losses.shape}")
-        elif self._has_labels and losses.shape == targets[0].shape:
-            totals = _rows(losses).sum(1)
+        # A sample weighs as much as it has class labels that count, or else 1.
+        has_labels = bool(axes) and _is_integer(targets[0])
+        is_per_label = has_labels and loss.shape == targets[0].shape
+        labels = math.prod(targets[0].shape[1:]) if has_labels else 1
+        if is_per_label and not self._is_builtin and counted.size == loss.size and predictions:
+            weights, per_sample = counted.reshape(count, -1).sum(1), None
+        elif has_labels and self._has_negative_targets:
+            weights, per_sample = _rows(targets[0] != IGNORED_LABEL).sum(1), None
         else:
-            totals = _rows(losses).mean(1) * weights
-        correct = context.zeros(()) if axis is None else _correct(output, targets[0], axis)
-        return Sums(totals.sum(), (totals * totals / maximum(weights, 1)).sum(), correct)
+            weights, per_sample = self._context.full(count, labels, "float32"), labels
+        weight = zero + per_sample * count if per_sample else weights.sum()
 
-    def weigh(self, rows: Array) -> tuple[int, int]:
-        """The weight of a batch, and the number of groups in it."""
-        if not self._ignores_labels:
-            return len(rows) * self._labels_per_sample, len(rows) if self._is_per_sample else 1
-        counts = (self._dataset._arrays[-1][rows] != IGNORED_LABEL).reshape(len(rows), -1).sum(1)
-        return int(counts.sum()), int(np.count_nonzero(counts)) if self._is_per_sample else 1
+        if loss.ndim:
+            totals = _rows(loss).sum(1) if is_per_label else _rows(loss).mean(1) * weights
+            minimized = shares = [Share(totals.sum(), weight, per_sample)]
+        else:
+            value, shares = self._shares(loss, terms, batch, (output, *targets), labels, is_split)
+            minimized = shares if is_split else [Share(value * nonzero(weight), weight, per_sample)]
+            weights = shares[0].weight
+            totals = weights * add(share.total / nonzero(share.weight) for share in shares)
+        squared, groups = (totals * totals / nonzero(weights)).sum(), (weights != 0).astype("float32").sum()
+        sums = [shares[0].total, squared, hits.sum(), shares[0].weight, groups, zero + count, counted.sum()]
+        return loss, minimized, stack(sums + [part for share in shares[1:] for part in (share.total, share.weight)])
 
-    @property
-    def _labels_per_sample(self) -> int:
-        return math.prod(self._dataset._arrays[-1].shape[1:]) if self._has_labels else 1
+    def _shares(
+        self, loss: Tensor, terms: list[Term], batch: list[Tensor], arguments: Any, labels: int, is_split: bool
+    ) -> tuple[Tensor, list[Share]]:
+        """A scalar loss with no 0 / 0 in it, and its shares: one per weighted mean, and one for the rest."""
+        count, weight = len(batch[0]), self._context.full((), labels * len(batch[0]), "float32")
 
-    @property
-    def _ignores_labels(self) -> bool:
-        return self._has_labels and self._has_negative_targets
+        def loss_of(size: int) -> tuple[list[Tensor], list[Term]]:
+            made: list[Tensor] = []
+            other = self._call(*mapped(lambda item: _stand_in(item, count, size, made), arguments))
+            return made, terms_of(other, [*batch, *made])
+
+        means = [Share(term.value * term.weight, term.weight) for term in terms if term.weight is not None]
+        are_sums = find_sums(terms, loss_of, is_split) if is_split or len(means) > 1 else [False] * len(terms)
+        if are_sums is None or not (means or any(are_sums)):
+            return loss.astype("float32"), [Share(loss.astype("float32") * weight, weight, labels)]
+        rest = [
+            term.value * (self.batch_size * labels if is_sum else weight)
+            for term, is_sum in zip(terms, are_sums, strict=True)
+            if term.weight is None
+        ]
+        return add(term.value for term in terms), [*means, Share(add(rest), weight, labels)] if rest else means
+
+    def _transformed(self, inputs: list[Tensor], watch: Watch) -> tuple[Any, ...]:
+        if not (transform := self._dataset._transform):
+            return tuple(inputs)
+        # A second call shows the draws that leave no mark in a generator, such as those of one that is made anew.
+        calls = [result if isinstance(result := transform(*inputs), tuple) else (result,) for _ in range(2)]
+        first, second = (ancestors(*(item for item in call if isinstance(item, Tensor))) for call in calls)
+        is_same = len(first) == len(second) and all(map(_is_same_op, first, second))
+        watch.is_volatile |= not is_same
+        return calls[0]
+
+    def _call(self, output: Any, *targets: Tensor) -> Tensor:
+        assert self._loss
+        if not isinstance(loss := self._loss(output, *targets), Tensor):
+            raise TypeError(f"the loss must return a Tensor, not {type(loss).__name__}")
+        return loss
 
     @functools.cached_property
     def _has_negative_targets(self) -> bool:
         targets = self._dataset._arrays[-1]
         return targets.dtype.kind == "i" and bool(targets.min(initial=0) < 0)
 
-    def _class_axis(self, output: Tensor, target: Tensor) -> int | None:
-        if output.ndim < 2:
-            return None
+    def _class_axes(self, output: Tensor, target: Tensor) -> list[int]:
+        """The axes of the output that could hold the classes, the likelier first."""
         # gl.cross_entropy has PyTorch's convention, while sequence models put their classes last.
-        axes = (1, output.ndim - 1) if self._loss is cross_entropy else (output.ndim - 1, 1)
+        axes = [1, output.ndim - 1][:: 1 if self._loss is cross_entropy else -1] if output.ndim > 1 else []
         if _is_integer(target):
-            fitting = (axis for axis in axes if output.shape[:axis] + output.shape[axis + 1 :] == target.shape)
-            return next((axis for axis in fitting if output.shape[axis] > 1), None)
-        is_distribution = self._loss in (None, cross_entropy) and target.shape == output.shape
-        return axes[0] if is_distribution and output.shape[axes[0]] > 1 else None
+            axes = [axis for axis in axes if output.shape[:axis] + output.shape[axis + 1 :] == target.shape]
+        else:
+            axes = axes[:1] if self._is_builtin and target.shape == output.shape else []
+        return [axis for axis in dict.fromkeys(axes) if output.shape[axis] > 1][: 1 if self._is_builtin else 2]
 
-    def _check_probabilities(self, axis: int) -> None:
-        """A regression whose `loss` was forgotten has the same shapes. The first samples are enough to tell."""
-        first = np.asarray(self._dataset._arrays[-1][:CHECKED_SAMPLES], np.float32)
-        sums = first.sum(axis)
-        # Rows of zeros are padding.
-        if (first < 0).any() or ((abs(sums - 1) > 0.02) & (sums != 0)).any():
-            raise ValueError(
-                "the default loss is cross-entropy, and these targets are not probabilities that add up to 1: "
-                "pass a `loss`, such as gl.mse_loss"
-            )
-
-    def _losses(self, output: Any, targets: list[Tensor], axis: int | None) -> Tensor:
-        if self._loss is not None and self._loss is not cross_entropy:
-            losses = self._loss(output, *targets)
-            if not isinstance(losses, Tensor):
-                raise TypeError(f"the loss must return a Tensor, not {type(losses).__name__}")
-            return losses
-        if axis is None:
+    def _cross_entropy(self, output: Any, targets: list[Tensor], axes: list[int]) -> Tensor:
+        if not axes:
             raise ValueError(
                 "cross-entropy needs a score per class from the model, and as targets either integers without the "
                 f"class axis or probabilities; for the output {output} and the targets {targets}, convert the targets "
                 "or pass another `loss`"
             )
-        if self._loss is None and not self._has_labels:
-            self._check_probabilities(axis)
-        target = targets[0] if self._has_labels else shapes.moveaxis(targets[0], axis, 1)
-        return cross_entropy(shapes.moveaxis(output, axis, 1), target, reduction="none")
+        if self._loss is None and not _is_integer(targets[0]):
+            # A regression whose `loss` was forgotten has the same shapes. Rows of zeros are padding.
+            first = np.asarray(self._dataset._arrays[-1][:CHECKED_SAMPLES], np.float32)
+            if (first < 0).any() or ((abs((sums := first.sum(axes[0])) - 1) > 0.02) & (sums != 0)).any():
+                raise ValueError(
+                    "the default loss is cross-entropy, and these targets are not probabilities that add up to 1: "
+                    "pass a `loss`, such as gl.mse_loss"
+                )
+        target = targets[0] if _is_integer(targets[0]) else moveaxis(targets[0], axes[0], 1)
+        return cross_entropy(moveaxis(output, axes[0], 1), target, reduction="none")
+
+
+def add(tensors: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, tensors)
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -139,11 +168,64 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.astype("float32").reshape(len(tensor), -1)
 
 
-def _correct(output: Tensor, target: Tensor, axis: int) -> Tensor:
-    predicted = reductions.argmax(output, axis)
-    if _is_integer(target):
-        return (predicted == target.astype("int64")).astype("float32").sum()
-    return _rows(predicted == reductions.argmax(target, axis)).mean(1).sum()
+def _stand_in(item: Any, count: int, size: int, made: list[Tensor]) -> Any:
+    """An input like `item`, for `size` samples in place of `count`."""
+    if not isinstance(item, Tensor) or item._handle.op in ("param", "state", "constant") or not item.ndim:
+        return item
+    shape = list(item.shape)
+    if shape[axis := shape.index(count) if count in shape else 0] % count:
+        return item
+    shape[axis] = shape[axis] // count * size
+    made.append(item.context.input(shape, item.dtype))
+    return made[-1]
+
+
+def _is_same_op(one: Node, other: Node) -> bool:
+    if one.id == other.id or (one.op, one.shape) != (other.op, other.shape):
+        return one.id == other.id
+    if one.op == "constant":
+        return one.read().tobytes() == other.read().tobytes()
+    return one.op == "random" or repr(one.attrs) == repr(other.attrs)
+
+
+def _predictions(
+    output: Any, target: Tensor, axes: list[int], nodes: list[Node], terms: list[Term]
+) -> tuple[Tensor, Tensor] | None:
+    """Which predictions are right and which count, as ones and zeros. `nodes` are those that the loss made."""
+    wrap = target.context._wrap
+    if axes and not _is_integer(target):
+        hits = _rows(argmax(output, axes[0]) == argmax(target, axes[0])).mean(1)
+        return hits, target.context.ones(len(hits))
+    losses = [node for node in nodes if node.op == "label_loss"]
+    if len(axes) > 1 and not losses:
+        axes = list({axis for node in nodes if (axis := _normalized_axis(node, output)) in axes})
+    own = [node for node in losses if under(node.inputs[1], "reshape", "cast").id == target._handle.id]
+    if len(axes) == 1 and (own or not losses):
+        cases = [(output, axes[0], target, own[0].attrs["ignore"][0] if own else IGNORED_LABEL)]
+    elif len(losses) == 1 or (losses and isinstance(output, Tensor)):
+        cases = [(wrap(node.inputs[0]), 1, wrap(node.inputs[1]), node.attrs["ignore"][0]) for node in losses]
+    else:
+        return None
+    # A mean that divides by the sum of a mask leaves out the labels that the mask does.
+    summed = (under(term.weight._handle, "reshape", "cast", "sum") for term in terms if term.weight is not None)
+    masks = [wrap(node) for node in summed if node.dtype.kind == "b" and len(cases) == 1]
+    all_hits, all_counted = [], []
+    for scores, axis, labels, ignored in cases:
+        labels = labels.astype("int64").reshape(-1)
+        counted = (labels != ignored) & (labels >= 0) & (labels < scores.shape[axis])
+        if len(masks) == 1 and masks[0].size == labels.size:
+            counted &= masks[0].reshape(-1)
+        all_hits.append((argmax(scores, axis).reshape(-1) == labels) & counted)
+        all_counted.append(counted)
+    return concat(all_hits).astype("float32"), concat(all_counted).astype("float32")
+
+
+def _normalized_axis(node: Node, output: Tensor) -> int | None:
+    """The axis of the output that a softmax or a logsumexp runs along."""
+    source = under(node.inputs[0], "cast") if node.op in ("softmax", "log_softmax", "max") else node
+    if source.op == "permute" and node.op != "max" and under(source.inputs[0], "cast").id == output._handle.id:
+        return int(source.attrs["axes"][-1])
+    return node.attrs.get("axes", [output.ndim - 1])[-1] if source.id == output._handle.id else None
 
 
 @contextlib.contextmanager
@@ -153,8 +235,8 @@ def _mode(model: Any, is_training: bool) -> Iterator[None]:
         yield
         return
     before = [(module, module.training) for module in (model.modules() if hasattr(model, "modules") else [model])]
-    model.train(is_training)
     try:
+        model.train(is_training)
         yield
     finally:
         for module, was_training in before:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -30,31 +31,29 @@ class Metrics:
         return self.describe()
 
 
-@dataclass
-class Totals:
-    """The sums behind `Metrics`. A group is a sample, or a whole batch if the loss gives only its mean."""
+# The sums behind `Metrics`: loss, squared loss, right predictions, the loss's weight, groups, samples and labels that
+# count; then a loss and a weight for each further mean that the loss adds. A group is a sample, or a physical batch if
+# the loss is a scalar, and its squared loss is its weight times the square of its mean. Missing sums are 0.
+Sums = list[float]
 
-    loss: float = 0
-    squared_loss: float = 0  # Of each group: its weight times the square of its mean loss.
-    correct: float = 0
-    weight: float = 0  # Class labels that count, or else samples.
-    groups: float = 0
-    samples: float = 0
 
-    def values(self) -> list[float]:
-        return [self.loss, self.squared_loss, self.correct, self.weight, self.groups, self.samples]
+def added(one: Sums, other: Sums) -> Sums:
+    return [a + b for a, b in itertools.zip_longest(one, other, fillvalue=0)]
 
-    def plus(self, values: Iterable[float]) -> Totals:
-        return Totals(*(own + other for own, other in zip(self.values(), values, strict=True)))
 
-    def metrics(self, has_accuracy: bool) -> Metrics:
-        weight = self.weight or math.nan
-        loss, accuracy = self.loss / weight, min(self.correct / weight, 1)
-        loss_error = _standard_error(self.squared_loss / weight - loss * loss, self.groups)
-        if not has_accuracy:
-            return Metrics(loss, loss_error, None, None, round(self.samples))
-        accuracy_error = _standard_error(accuracy * (1 - accuracy), weight)
-        return Metrics(loss, loss_error, accuracy, accuracy_error, round(self.samples))
+def total_loss(sums: Sums) -> float:
+    return sum(sums[:1] + sums[7::2])
+
+
+def metrics_of(sums: Sums, has_accuracy: bool) -> Metrics:
+    total, squared, correct, weight, groups, samples, labels, *more = added(sums, [0] * 7)
+    weight = weight or math.nan
+    loss = total / weight + sum(total / (weight or 1) for total, weight in zip(more[::2], more[1::2], strict=True))
+    loss_error = _standard_error(squared / weight - loss * loss, groups)
+    if not has_accuracy:
+        return Metrics(loss, loss_error, None, None, round(samples))
+    accuracy = min(correct / (labels or math.nan), 1)
+    return Metrics(loss, loss_error, accuracy, _standard_error(accuracy * (1 - accuracy), labels), round(samples))
 
 
 def _standard_error(variance: float, count: float) -> float:
@@ -151,24 +150,13 @@ def listeners(callbacks: Callbacks) -> tuple[list[Listener], list[Listener]]:
     return on_step, on_epoch
 
 
-class Bar:
-    """A progress bar on standard error. With `shown` as None, it shows if that is a terminal."""
+@contextlib.contextmanager
+def progress_bar(shown: bool | None, title: str, done: int, total: int) -> Iterator[list[Listener]]:
+    """A bar on standard error, as a listener for steps. With `shown` as None, it shows if that is a terminal."""
+    if not (shown or (shown is None and sys.stderr is not None and sys.stderr.isatty())):
+        yield []
+        return
+    from tqdm import tqdm
 
-    def __init__(self, shown: bool | None, title: str, done: int, total: int, progress: Progress) -> None:
-        self._progress = progress
-        self._bar: Any = None
-        if shown or (shown is None and sys.stderr is not None and sys.stderr.isatty()):
-            from tqdm import tqdm
-
-            self._bar = tqdm(desc=title, initial=done, total=total, unit="step", leave=False, dynamic_ncols=True)
-
-    def advance(self) -> None:
-        if self._bar is not None and self._bar.update():
-            self._bar.set_postfix_str(str(self._progress.metrics), refresh=False)
-
-    def __enter__(self) -> Bar:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    with tqdm(desc=title, initial=done, total=total, unit="step", leave=False, dynamic_ncols=True) as bar:
+        yield [lambda progress: bar.update() and bar.set_postfix_str(str(progress.metrics), refresh=False)]

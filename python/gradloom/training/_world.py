@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-
-import numpy as np
 
 from .._arrays import Array
 from .._launch import ranks_in_job
@@ -34,18 +32,12 @@ class World:
             self._communicator.Allreduce(_mpi().IN_PLACE, array)
         return array
 
-    def sum(self, values: list[float]) -> list[float]:
-        return self.sum_in_place(np.array(values, np.float64)).tolist() if self.size > 1 else values
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        return self._communicator.allreduce(value, combine) if self.size > 1 else value
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         return self._communicator.bcast(value) if self.size > 1 else value
-
-    def broadcast_array(self, array: Array) -> Array:
-        """Overwrites a contiguous array with rank 0's."""
-        if self.size > 1:
-            self._communicator.Bcast(array.reshape(-1).view(np.uint8))
-        return array
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -87,7 +79,9 @@ def _job() -> World:
 
     if mpi.COMM_WORLD.size > 1:
         sys.excepthook = report_and_fail
-    return World(mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED).rank)
+    from mpi4py.util.pkl5 import Intracomm  # Unlike the plain one, it sends objects of 2 GiB and more.
+
+    return World(Intracomm(mpi.COMM_WORLD.Dup()), mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED).rank)
 
 
 def world(distributed: bool = True) -> World:

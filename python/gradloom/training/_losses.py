@@ -1,0 +1,153 @@
+"""Reading a scalar loss from its graph: which terms it adds up, and how each combines across parts of a batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .. import _core
+from .._frontend import Tensor, elementwise
+
+Node = _core.Tensor
+
+_LINEAR = {"sum", "reshape", "permute", "broadcast", "slice", "assemble", "cast", "add", "subtract", "negative"}
+_UNSPLITTABLE = (
+    "the loss is not a sum or a mean over the samples, as its {} joins them, so the parts of a batch do not add up "
+    "to it: run whole batches, without physical_batch_size and on one rank, or let the loss return a value per sample"
+)
+
+
+class Term(NamedTuple):
+    """`weight` is what the data makes a weighted mean divide by, such as the number of labels that count."""
+
+    value: Tensor
+    core: Node  # The value without its factors and its divisor.
+    weight: Tensor | None = None
+
+
+def ancestors(*tensors: Tensor | Node) -> list[Node]:
+    return _core.topological_order([tensor._handle if isinstance(tensor, Tensor) else tensor for tensor in tensors])
+
+
+def under(node: Node, *ops: str) -> Node:
+    while node.op in ops:
+        node = node.inputs[0]
+    return node
+
+
+def descendants(nodes: list[Node], sources: Iterable[Tensor]) -> set[int]:
+    ids = {source._handle.id for source in sources}
+    for node in nodes:
+        if any(other.id in ids for other in node.inputs):
+            ids.add(node.id)
+    return ids
+
+
+def nonzero(divisor: Tensor) -> Tensor:
+    return elementwise("where", divisor == 0, 1, divisor)
+
+
+def terms_of(loss: Tensor, batch: list[Tensor]) -> list[Term]:
+    """Terms that add up to the loss, except that a mean over nothing is 0."""
+    varying, terms = descendants(ancestors(loss), batch), []
+
+    def tensor(node: Node) -> Tensor:
+        return loss.context._wrap(node).astype("float32")
+
+    pending: list[tuple[Node, tuple[tuple[str, Any], ...]]] = [(loss._handle, ())]
+    while pending:
+        node, factors = pending.pop()
+        node = under(node, "cast")
+        op, inputs, varies = node.op, node.inputs, [other.id in varying for other in node.inputs]
+        negated = (("multiply", -1), *factors)
+        if op in ("add", "subtract", "negative") and any(varies):
+            pending += [(inputs[0], negated if op == "negative" else factors)]
+            pending += [(other, negated if op == "subtract" else factors) for other in inputs[1:]]
+        elif (op == "multiply" and sum(varies) == 1) or (op == "divide" and varies == [True, False]):
+            pending.append((inputs[varies.index(True)], ((op, tensor(inputs[varies.index(False)])), *factors)))
+        elif op == "reshape" and inputs[0].op == "sum" and (stacked := _stacked_scalars(inputs[0].inputs[0])):
+            pending += [(other, factors) for other in stacked]
+        else:
+            total = _data_total(inputs[1], varying) if op == "divide" and varies[1] else None
+            value = tensor(inputs[0]) / nonzero(tensor(inputs[1])) if total else tensor(node)
+            for name, factor in factors:
+                value = elementwise(name, value, factor)
+            terms.append(Term(value, inputs[0], tensor(total)) if total else Term(value, node))
+    return terms
+
+
+def _stacked_scalars(node: Node) -> list[Node]:
+    is_stack = all(piece.op == "reshape" and not piece.inputs[0].shape for piece in node.inputs)
+    return [piece.inputs[0] for piece in node.inputs] if node.op == "assemble" and is_stack else []
+
+
+def _data_total(divisor: Node, varying: set[int]) -> Node | None:
+    """The sum that a divisor is, but for factors and guards against zero, if the data alone decides it."""
+    while (divisor := under(divisor, "cast")).op != "reshape":
+        operands = divisor.inputs[divisor.op == "where" :]
+        if len(operands) != 2 or (operands[0].id in varying) == (operands[1].id in varying):
+            return None
+        inner, other = operands if operands[0].id in varying else operands[::-1]
+        guard = under(other, "cast").attrs["real"] if under(other, "cast").op == "literal" else math.inf
+        is_factor = divisor.op == "multiply" or (divisor.op == "divide" and operands[0].id in varying)
+        if not is_factor and guard > {"maximum": 1, "where": 1, "add": 1e-4}.get(divisor.op, -math.inf):
+            return None
+        divisor = inner
+    is_data = not any(node.trainable or node.op in ("random", "update_state") for node in ancestors(divisor))
+    return divisor if is_data else None
+
+
+def find_sums(
+    terms: list[Term], loss_of: Callable[[int], tuple[list[Tensor], list[Term]]], is_split: bool
+) -> list[bool] | None:
+    """Tells which terms are sums over the samples, by what changes between the losses of 4 and of 8 stand-ins.
+
+    Gives None if the terms themselves change. A whole batch's sum needs no telling from a mean.
+    """
+    try:
+        (samples, few), (_, many) = loss_of(4), loss_of(8)
+    except (ValueError, IndexError):  # It is written for one batch size.
+        return [False] * len(terms)
+    if not len(terms) == len(few) == len(many):
+        return None
+    if is_split and any(
+        term.weight is None and other.weight is not None for term, other in zip(terms, few, strict=True)
+    ):
+        raise ValueError(_UNSPLITTABLE.format("divide"))  # The divisor depends on the model, which stand-ins hide.
+    return [is_split and _is_sum(*pair, samples) for pair in zip(few, many, strict=True)]
+
+
+def _is_sum(few: Term, many: Term, samples: list[Tensor]) -> bool:
+    """Raises ValueError for a term that the parts of a batch do not add up to."""
+    nodes, twins = ancestors(few.value), ancestors(many.value)
+    if [node.op for node in nodes] != [twin.op for twin in twins]:
+        return False
+    varying, in_core = descendants(nodes, samples), {node.id for node in ancestors(few.core)}
+    pooled: set[int] = set()  # The nodes that hold something of all samples.
+    depends_on_size = False
+    for node, twin in zip(nodes, twins, strict=True):
+        if node.id not in varying:
+            depends_on_size |= node.id != twin.id and _size_marks(node) != _size_marks(twin)
+        elif node.id in in_core:
+            pools = [other.id in pooled for other in node.inputs]
+            if node.shape != twin.shape:
+                is_linear = math.prod(twin.shape) == 2 * math.prod(node.shape) and not any(pools)
+            elif node.op in ("host_call", "custom_gradient"):
+                return False
+            else:
+                pooled.add(node.id)
+                is_scaled = sum(pools) == 1 and (
+                    node.op in ("multiply", "matmul") or (node.op == "divide" and pools[0])
+                )
+                is_linear = node.op in _LINEAR or is_scaled if any(pools) else node.op in ("sum", "matmul")
+            if not is_linear:
+                raise ValueError(_UNSPLITTABLE.format(node.op))
+    return few.core.id in varying and few.weight is None and not depends_on_size
+
+
+def _size_marks(node: Node) -> object:
+    """What shows the batch size in a node that does not depend on the samples."""
+    if node.op == "constant" and math.prod(node.shape) and (not node.shape or node.dtype.kind not in "biu"):
+        return node.read_part(0, 1).tobytes()
+    return repr(node.attrs) if node.op == "literal" else node.inputs[0].shape if node.op == "sum" else None
