@@ -6,7 +6,7 @@ from onnx import FunctionProto, TypeProto, defs, helper
 
 from .._program import Parser
 from .._values import Value
-from .registry import Call, Fixed, converts, widened
+from .registry import Call, Fixed, Wide, converts, widened
 
 
 @converts(
@@ -56,9 +56,9 @@ def attention(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any
 
 @converts("RotaryEmbedding")
 def rotary_embedding(
-    call: Call, x: Value, cosines: Fixed, sines: Fixed, positions: Value | None = None, **attributes: Any
+    call: Call, x: Wide, cosines: Fixed, sines: Fixed, positions: Value | None = None, **attributes: Any
 ) -> tuple[Any, ...]:
-    return expand(call, x, cosines, sines, *([] if positions is None else [positions]), **attributes)
+    return expand(call, x, widened(cosines), widened(sines), *([] if positions is None else [positions]), **attributes)
 
 
 def _type_of(value: Value | None) -> TypeProto:
