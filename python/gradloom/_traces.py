@@ -86,7 +86,8 @@ class Watch:
         self.is_volatile |= pickle.dumps(generators) != before and not self._made_parameters
         # What the trace itself changes, such as a count of its calls, is a result and not a setting.
         kept = list(map(_is_unchanged, self._probes, self._values))
-        self._probes, self._values = (list(itertools.compress(items, kept)) for items in (self._probes, self._values))
+        self._probes = list(itertools.compress(self._probes, kept))
+        self._values = list(itertools.compress(self._values, kept))
 
     def holds(self) -> bool:
         """Whether tracing again would give the same graph."""

@@ -44,6 +44,7 @@ LOSSES = {
     "mask": lambda m, o, y, w: masked(o, y, lambda total: total),
     "mask and epsilon": lambda m, o, y, w: masked(o, y, lambda total: total + 1e-9),
     "mask and clip": lambda m, o, y, w: masked(o, y, lambda total: m.clip(total, 1)),
+    "mean over a mask's mean": lambda m, o, y, w: (o[..., 0] ** 2 * (y != 0)).mean() / ((y != 0) * 1.0).mean(),
     "loop": lambda m, o, y, w: sum((row**2).mean() for row in o) / len(o),
 }
 
@@ -120,6 +121,9 @@ def test_a_perfect_model_scores_all():
     [
         lambda o, y: gl.sqrt((o**2).mean()),
         lambda o, y: o.max(),
+        lambda o, y: (o**2).sum() / y.max(),
+        lambda o, y: (gl.softmax(o[:, 0, 0], 0) * y[:, 0]).sum(),
+        lambda o, y: gl.sort(o[:, 0, 0])[: len(o) // 2].mean(),
         lambda o, y: (o[..., 0] * y).sum() / (o**2).sum(),
         lambda o, y: gl.var(o, 0).mean(),
         lambda o, y: (o[:, 0] @ o[:, 0].T).mean(),

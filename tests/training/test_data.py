@@ -4,7 +4,6 @@ import tracemalloc
 
 import gradloom as gl
 import numpy as np
-import pandas
 import pytest
 
 TWO_LABELS = bytes.fromhex("00 00 08 01 00 00 00 02 07 03")
@@ -110,6 +109,7 @@ def test_several_targets_are_refused_by_name(count):
 
 
 def test_data_that_is_not_numeric_is_named():
+    pandas = pytest.importorskip("pandas")
     table = pandas.DataFrame({"age": [1.5, 2.5], "member": [True, False], "town": ["a", "b"]})
     with pytest.raises(TypeError, match=r"DataFrame x .*'town' is .*'member' is bool.*astype"):
         gl.Dataset(table, [0, 1])

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._arrays import Array
+from .._files import replacing
 from .._frontend import Tensor
 from ..nn import Module
-from ..optim import Optimizer
 from ._reports import Epoch, Metrics, Progress
 from ._stepper import Stepper
 
@@ -31,11 +31,12 @@ VERSION = 2
 class RunState:
     """All methods are collective."""
 
-    def __init__(self, stepper: Stepper, optimizer: Optimizer, progress: Progress, seed: int | None) -> None:
-        self._stepper, self._optimizer, self._progress, self._seed = stepper, optimizer, progress, seed
+    def __init__(self, stepper: Stepper, progress: Progress, seed: int | None) -> None:
+        assert stepper.optimizer
+        self._stepper, self._optimizer, self._progress, self._seed = stepper, stepper.optimizer, progress, seed
         self._world, context = stepper.batches.world, stepper.batches.context
         self.random = context._wrap(context._handle.random_state())
-        self._first_settings = optimizer._settings()
+        self._first_settings = self._optimizer._settings()
         self._first_switches = {key: getattr(*switch) for key, switch in self._switches().items()}
 
     def align_ranks(self) -> None:
@@ -204,8 +205,6 @@ def _saving(path: Path) -> Iterator[None]:
 
 def _write(path: Path, place: str, arrays: dict[str, Array]) -> None:
     from safetensors.numpy import save
-
-    from .._files import replacing
 
     # float32 holds every bfloat16, and any reader knows it.
     arrays = {key: data.astype(np.float32) if data.dtype.name == "bfloat16" else data for key, data in arrays.items()}

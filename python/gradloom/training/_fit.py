@@ -80,19 +80,19 @@ def fit(
         seed = ranks.broadcast(ctx.seed if seed is None else int(seed))
         if validation is not None and not isinstance(validation, Dataset):
             dataset, validation = dataset.split(validation, seed) if validation else (dataset, None)
-        return _Run(
+        run = _Run(
+            Stepper(batches_of(dataset), model, loss, optimizer, debug),
+            callbacks,
+            shows_bar=progress,
             epochs=_at_least(0, "epochs", epochs) if epochs is not None else 1 if steps is None else math.inf,
             steps=math.inf if steps is None else _at_least(0, "steps", steps),
             seed=seed if shuffle else None,
             schedule=schedule,
-            callbacks=callbacks,
-            shows_bar=ranks.rank == 0 and progress,
             checkpoint=None if checkpoint is None else Path(checkpoint),
             checkpoint_every=None if checkpoint_every is None else _at_least(1, "checkpoint_every", checkpoint_every),
-            optimizer=optimizer,
-            training=Stepper(batches_of(dataset), model, loss, optimizer, debug),
             validation=None if validation is None else Stepper(batches_of(validation), model, loss),
-        ).train(resume)
+        )
+        return run.train(resume)
 
 
 def evaluate(
@@ -111,98 +111,96 @@ def evaluate(
     """The loss and accuracy over every sample, with the model in evaluation mode. The arguments are those of `fit`."""
     ranks = world(distributed)
     with ranks.failing_together():
-        on_step, on_end = listeners(callbacks)
         batches = _batching(ctx, loss, batch_size, physical_batch_size, resident, ranks)(dataset)
-        stepper = Stepper(batches, model, loss)
-        state, began = Progress(stepper.metrics), time.perf_counter()
-        with progress_bar(ranks.rank == 0 and progress, "evaluating", 0, batches.count_in(len(dataset))) as bar:
-            for batch in batches.rest_of(dataset.indices()):
-                stepper.run(batch)
-                all_stop = stepper.is_exchange_due and stepper.exchange(state._is_stopping)[0]
-                state.step, state.seconds = state.step + 1, time.perf_counter() - began
-                for listener in bar + on_step:
-                    listener(state)
-                if all_stop or (state._is_stopping and ranks.size == 1):
-                    break
-        stepper.exchange()
-        for listener in on_end:
-            listener(state)
-        return stepper.metrics()
+        return _Run(Stepper(batches, model, loss), callbacks, shows_bar=progress).measure()
 
 
 @dataclass
 class _Run:
     """Ranks decide to stop or save only in `_exchange`, so that all do it at the same step."""
 
-    epochs: float
-    steps: float
-    seed: int | None
-    schedule: Callable[[int], float] | None
+    stepper: Stepper
     callbacks: Callbacks
     shows_bar: bool | None
-    checkpoint: Path | None
-    checkpoint_every: int | None
-    optimizer: Optimizer
-    training: Stepper
-    validation: Stepper | None
+    epochs: float = 1
+    steps: float = math.inf
+    seed: int | None = None
+    schedule: Callable[[int], float] | None = None
+    checkpoint: Path | None = None
+    checkpoint_every: int | None = None
+    validation: Stepper | None = None
+
+    def __post_init__(self) -> None:
+        self._on_step, self._on_epoch = listeners(self.callbacks)
+        self._progress, ranks = Progress(self.stepper.metrics), self.stepper.batches.world
+        self.shows_bar = ranks.rank == 0 and self.shows_bar
+        self._is_alone, self._saved_at = ranks.size == 1, time.monotonic()
+        self._is_interrupted = self._is_stopping = self._is_save_due = False
+        self._signals: set[int] = set()
+
+    def measure(self) -> Metrics:
+        self._sweep("evaluating", time.perf_counter())
+        for listener in self._on_epoch:
+            listener(self._progress)
+        return self.stepper.metrics()
 
     def train(self, resume: bool) -> History:
-        self._on_step, on_epoch = listeners(self.callbacks)
-        self._progress = progress = Progress(self.training.metrics)
-        self._state, batches = RunState(self.training, self.optimizer, progress, self.seed), self.training.batches
-        self._is_alone, self._saved_at = batches.world.size == 1, time.monotonic()
-        self._is_interrupted = self._is_stopping = self._is_save_due = False
+        progress, batches = self._progress, self.stepper.batches
+        self._state = RunState(self.stepper, progress, self.seed)
         self._state.align_ranks()
         if resume and self.checkpoint:
             self._state.restore(self.checkpoint)
-        with _held_signals(self.checkpoint is not None) as self._signals:
+        with _held_signals(self._signals, self.checkpoint is not None):
             # A run that ended inside an epoch reports that epoch again when it is resumed.
             while progress.epoch <= self.epochs and (progress.step < self.steps or batches.position):
-                began = time.perf_counter() - progress.seconds
-                self._train_epoch(began)
-                if not batches.is_done:
-                    self._save()  # Before validation, so that more steps would go on as if there had been no end.
-                self._validate()
-                if self._is_interrupted:
-                    if batches.is_done:
-                        self._save()
-                    break
-                progress.seconds = time.perf_counter() - began
-                progress.history.append(progress._snapshot())
-                for listener in on_epoch:
-                    listener(progress)
-                if not batches.is_done:
-                    break
-                progress.epoch, progress.seconds, progress.validation = progress.epoch + 1, 0, None
-                self.training.rewind()
-                self._save()
-                self._exchange(self.training)
-                if self._is_stopping or self._is_interrupted:
+                if not self._epoch():
                     break
             if self._is_interrupted and self.shows_bar is not False:
                 print(f"saved step {progress.step} to {self.checkpoint}", file=sys.stderr, flush=True)
         return progress.history
 
-    def _train_epoch(self, began: float) -> None:
-        progress, stepper, batches = self._progress, self.training, self.training.batches
+    def _epoch(self) -> bool:
+        """Trains, validates, reports and saves. Tells whether the run goes on."""
+        progress, batches = self._progress, self.stepper.batches
+        began = time.perf_counter() - progress.seconds
+        self._sweep(f"epoch {progress.epoch}", began)
+        if not batches.is_done:
+            self._save()  # Before validation, so that more steps would go on as if there had been no end.
+        self._validate()
+        if not self._is_interrupted:
+            progress.seconds = time.perf_counter() - began
+            progress.history.append(progress._snapshot())
+            for listener in self._on_epoch:
+                listener(progress)
+        if not batches.is_done:
+            return False
+        if not self._is_interrupted:
+            progress.epoch, progress.seconds, progress.validation = progress.epoch + 1, 0, None
+            self.stepper.rewind()
+        self._save()
+        self._exchange(self.stepper)
+        return not (self._is_stopping or self._is_interrupted)
+
+    def _sweep(self, title: str, began: float) -> None:
+        """The rest of an epoch: batches in, step, report, checkpoint."""
+        progress, stepper = self._progress, self.stepper
+        batches, optimizer = stepper.batches, stepper.optimizer
         order, done = batches.dataset.indices(self.seed, progress.epoch - 1), batches.count_in(batches.position)
         count = int(max(min(batches.count_in(len(order)) - done, self.steps - progress.step), 0))
-        with progress_bar(self.shows_bar, f"epoch {progress.epoch}", done, done + count) as bar:
+        with progress_bar(self.shows_bar, title, done, done + count) as bar:
             for batch in itertools.islice(batches.rest_of(order), count):
-                if self.schedule and (rate := self.schedule(progress.step)) != self.optimizer.lr:
-                    self.optimizer.lr = rate
+                if self.schedule and optimizer and (rate := self.schedule(progress.step)) != optimizer.lr:
+                    optimizer.lr = rate
                 progress.step += 1
-                try:
-                    stepper.run(batch)
-                except FloatingPointError as error:
-                    message = f"training stopped at step {progress.step}: {error}{batches.flaw()}"
-                    raise FloatingPointError(message) from None
+                stepper.run(batch, progress.step)
+
                 is_counted_save = bool(self.checkpoint_every and progress.step % self.checkpoint_every == 0)
                 if stepper.is_exchange_due or is_counted_save or progress.step >= self.steps:
                     self._exchange(stepper)
                 progress.seconds = time.perf_counter() - began
                 for listener in bar + self._on_step:
                     listener(progress)
+
                 if self._is_alone and (progress._is_stopping or self._signals):
                     self._exchange(stepper)
                 if is_counted_save or self._is_save_due:
@@ -216,7 +214,7 @@ class _Run:
         random = self._state.random.numpy()
         stepper.rewind()
         for batch in stepper.batches.rest_of(stepper.batches.dataset.indices()):
-            stepper.run(batch)
+            stepper.run(batch, self._progress.step)
             if stepper.is_exchange_due or (self._is_alone and self._signals):
                 self._exchange(stepper)
             if self._is_interrupted:
@@ -231,10 +229,10 @@ class _Run:
         if any(signals):
             self._is_interrupted = True
             self._signals.update(itertools.compress(SIGNALS, signals))
-        if not math.isfinite(loss := total_loss(self.training.totals)):
+        if stepper.optimizer and not math.isfinite(loss := total_loss(stepper.totals)):
             kind, step = "NaN" if math.isnan(loss) else "infinite", self._progress.step
             remedy = "try a lower learning rate" if step > 1 else "look at the data, the transform and the model"
-            cause = self.training.batches.flaw() or f"; {remedy}, or pass debug=True to find the first NaN"
+            cause = stepper.batches.flaw() or f"; {remedy}, or pass debug=True to find the first NaN"
             raise FloatingPointError(f"the loss is {kind} at step {step}, so training stopped{cause}")
 
     def _save(self) -> None:
@@ -272,16 +270,15 @@ def _batching(
 
 
 @contextlib.contextmanager
-def _held_signals(is_wanted: bool) -> Iterator[set[int]]:
+def _held_signals(received: set[int], is_wanted: bool) -> Iterator[None]:
     """Ctrl-C and SIGTERM are only noted, until a checkpoint is saved. On the way out, their usual handlers get them."""
-    received: set[int] = set()
     handlers = {
         number: signal.signal(number, lambda number, frame: received.add(number))
         for number in (SIGNALS if is_wanted and threading.current_thread() is threading.main_thread() else ())
         if signal.getsignal(number) not in (signal.SIG_IGN, None)
     }
     try:
-        yield received
+        yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -12,6 +12,7 @@ from .._frontend import Tensor, elementwise
 Node = _core.Tensor
 
 _LINEAR = {"sum", "reshape", "permute", "broadcast", "slice", "assemble", "cast", "add", "subtract", "negative"}
+_ALONG_LAST_AXIS = {"softmax", "log_softmax", "standardize", "cumulative_sum", "argsort"}
 _UNSPLITTABLE = (
     "the loss is not a sum or a mean over the samples, as its {} joins them, so the parts of a batch do not add up "
     "to it: run whole batches, without physical_batch_size and on one rank, or let the loss return a value per sample"
@@ -31,9 +32,25 @@ def ancestors(*tensors: Tensor | Node) -> list[Node]:
 
 
 def under(node: Node, *ops: str) -> Node:
-    while node.op in ops:
+    while (node := _plain(node)).op in ops:
         node = node.inputs[0]
     return node
+
+
+def _plain(node: Node) -> Node:
+    """For a `mean`, the sum over the count, without the detour that it takes when that sum overflows."""
+    if node.op == "custom_gradient" and (choice := node.inputs[0]).op == "where" and choice.inputs[1].op == "divide":
+        return choice.inputs[1]
+    return node
+
+
+def _plain_ancestors(root: Node) -> list[Node]:
+    needed, nodes = {_plain(root).id}, []
+    for node in reversed(ancestors(root)):
+        if node.id in needed:
+            needed.update(_plain(other).id for other in node.inputs)
+            nodes.append(node)
+    return nodes[::-1]
 
 
 def descendants(nodes: list[Node], sources: Iterable[Tensor]) -> set[int]:
@@ -53,12 +70,13 @@ def terms_of(loss: Tensor, batch: list[Tensor]) -> list[Term]:
     varying, terms = descendants(ancestors(loss), batch), []
 
     def tensor(node: Node) -> Tensor:
-        return loss.context._wrap(node).astype("float32")
+        return loss.context._wrap(node).astype("float32").reshape(())
 
     pending: list[tuple[Node, tuple[tuple[str, Any], ...]]] = [(loss._handle, ())]
     while pending:
         node, factors = pending.pop()
-        node = under(node, "cast")
+        while (node := under(node, "cast")).op == "reshape" and math.prod(node.inputs[0].shape) == 1:
+            node = node.inputs[0]
         op, inputs, varies = node.op, node.inputs, [other.id in varying for other in node.inputs]
         negated = (("multiply", -1), *factors)
         if op in ("add", "subtract", "negative") and any(varies):
@@ -66,7 +84,7 @@ def terms_of(loss: Tensor, batch: list[Tensor]) -> list[Term]:
             pending += [(other, negated if op == "subtract" else factors) for other in inputs[1:]]
         elif (op == "multiply" and sum(varies) == 1) or (op == "divide" and varies == [True, False]):
             pending.append((inputs[varies.index(True)], ((op, tensor(inputs[varies.index(False)])), *factors)))
-        elif op == "reshape" and inputs[0].op == "sum" and (stacked := _stacked_scalars(inputs[0].inputs[0])):
+        elif op == "sum" and (stacked := _stacked_scalars(inputs[0])):
             pending += [(other, factors) for other in stacked]
         else:
             total = _data_total(inputs[1], varying) if op == "divide" and varies[1] else None
@@ -84,7 +102,7 @@ def _stacked_scalars(node: Node) -> list[Node]:
 
 def _data_total(divisor: Node, varying: set[int]) -> Node | None:
     """The sum that a divisor is, but for factors and guards against zero, if the data alone decides it."""
-    while (divisor := under(divisor, "cast")).op != "reshape":
+    while (divisor := under(divisor, "cast", "reshape")).op != "sum":
         operands = divisor.inputs[divisor.op == "where" :]
         if len(operands) != 2 or (operands[0].id in varying) == (operands[1].id in varying):
             return None
@@ -120,19 +138,20 @@ def find_sums(
 
 def _is_sum(few: Term, many: Term, samples: list[Tensor]) -> bool:
     """Raises ValueError for a term that the parts of a batch do not add up to."""
-    nodes, twins = ancestors(few.value), ancestors(many.value)
+    nodes, twins = _plain_ancestors(few.value._handle), _plain_ancestors(many.value._handle)
     if [node.op for node in nodes] != [twin.op for twin in twins]:
         return False
-    varying, in_core = descendants(nodes, samples), {node.id for node in ancestors(few.core)}
+    varying, in_core = descendants(ancestors(few.value), samples), {node.id for node in ancestors(few.core)}
     pooled: set[int] = set()  # The nodes that hold something of all samples.
     depends_on_size = False
     for node, twin in zip(nodes, twins, strict=True):
         if node.id not in varying:
             depends_on_size |= node.id != twin.id and _size_marks(node) != _size_marks(twin)
         elif node.id in in_core:
-            pools = [other.id in pooled for other in node.inputs]
+            pools = [_plain(other).id in pooled for other in node.inputs]
             if node.shape != twin.shape:
-                is_linear = math.prod(twin.shape) == 2 * math.prod(node.shape) and not any(pools)
+                mixes = any(pools) or (node.op in _ALONG_LAST_AXIS and node.shape[-1] != twin.shape[-1])
+                is_linear = math.prod(twin.shape) == 2 * math.prod(node.shape) and not mixes
             elif node.op in ("host_call", "custom_gradient"):
                 return False
             else:
@@ -148,6 +167,6 @@ def _is_sum(few: Term, many: Term, samples: list[Tensor]) -> bool:
 
 def _size_marks(node: Node) -> object:
     """What shows the batch size in a node that does not depend on the samples."""
-    if node.op == "constant" and math.prod(node.shape) and (not node.shape or node.dtype.kind not in "biu"):
+    if node.op == "constant" and 0 not in node.shape and (not node.shape or node.dtype.kind not in "biu"):
         return node.read_part(0, 1).tobytes()
     return repr(node.attrs) if node.op == "literal" else node.inputs[0].shape if node.op == "sum" else None

@@ -92,7 +92,7 @@ class Stepper:
         self._scales += [self.batches.context.state(np.float32(0)) for _ in range(index + 1 - len(self._scales))]
         return self._scales[index]
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: Batch, step: int) -> None:
         is_split = self._world.size > 1 or len(batch.pieces) > 1
         pieces = [(self._trace(len(rows), is_split), rows) for rows in batch.pieces]
         self._unread_batches += 1
@@ -105,14 +105,14 @@ class Stepper:
         traces = [trace for trace, _ in pieces] or [self.usual_trace()]
         self._weigh(traces[0], pieces, len(batch.rows))
         if not is_split:
-            return self._train(*pieces[0], is_last=True)
+            return self._train(*pieces[0], step, is_last=True)
         if self._accumulation is None or not self._accumulation.serves(traces):
             self._accumulation = _Accumulation(self.batches, self.optimizer, traces)
         with self._accumulation as accumulation:
             # The last piece's graph takes the step too, if it has all the gradients.
             is_fused = self._world.size == 1 and len(traces[-1].trained) == len(accumulation.params)
             for index, (trace, rows) in enumerate(pieces, 1):
-                self._train(trace, rows, is_last=is_fused and index == len(pieces))
+                self._train(trace, rows, step, is_last=is_fused and index == len(pieces))
             if not is_fused:
                 accumulation.step(sum(map(len, batch.pieces)) / len(batch.rows))
 
@@ -162,7 +162,7 @@ class Stepper:
             weight = share.weight_per_sample * size if share.weight_per_sample else next(weights, 0)
             self._write(self.scale(index), 1 / (weight or 1))
 
-    def _train(self, trace: Trace, rows: Array, is_last: bool) -> None:
+    def _train(self, trace: Trace, rows: Array, step: int, is_last: bool) -> None:
         graph = trace.forward if not trace.trained else trace.update if is_last else trace.backward
         culprit = graph.find_nan(self.batches.feeds(trace.inputs, rows)) if self._debug else None
         if culprit is None:
@@ -173,7 +173,9 @@ class Stepper:
         if np.isnan(loss) or any(np.isnan((p if is_last else p.grad).numpy()).any() for p in trace.trained):
             sources = " and ".join(map(str, culprit._handle.inputs))
             origin = f", the result of {culprit._handle.op} on {sources}" if sources else f" ({culprit._handle.op})"
-            raise FloatingPointError(f"the first NaN is in {culprit._handle}{origin}")
+            raise FloatingPointError(
+                f"training stopped at step {step}: the first NaN is in {culprit._handle}{origin}{self.batches.flaw()}"
+            )
 
 
 class _Accumulation:
