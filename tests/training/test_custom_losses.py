@@ -45,6 +45,7 @@ LOSSES = {
     "mask and epsilon": lambda m, o, y, w: masked(o, y, lambda total: total + 1e-9),
     "mask and clip": lambda m, o, y, w: masked(o, y, lambda total: m.clip(total, 1)),
     "mean over a mask's mean": lambda m, o, y, w: (o[..., 0] ** 2 * (y != 0)).mean() / ((y != 0) * 1.0).mean(),
+    "summing loop": lambda m, o, y, w: sum((row**2).mean() for row in o) * 0.1,
     "loop": lambda m, o, y, w: sum((row**2).mean() for row in o) / len(o),
 }
 
@@ -80,6 +81,24 @@ def test_a_weighted_mean_is_measured_over_the_whole_set(name):
     found = gl.evaluate(ctx, model, gl.Dataset(X, Y), batch_size=2, loss=lambda o, y: LOSSES[name](gl, o, y, weight))
     expected = LOSSES[name](torch, torch.tensor(X @ START.T), torch.tensor(Y), torch.tensor(START))
     assert found.loss == pytest.approx(expected.item(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, y: gl.cross_entropy(o, y, CLASS_WEIGHTS),
+        lambda o, y: (o[:, 0] - y).sum() + (o[:, 1] / (y + 1)).mean(),
+        lambda o, y: (o[:, 0] * (y + 1) * 2).sum() / ((y + 1) * 2).sum(),
+    ],
+)
+def test_a_piece_of_one_label_combines_like_any_other(loss):
+    results = []
+    for physical in (None, 1, 2):
+        ctx, weight, model = linear_model()
+        data = gl.Dataset(X[:, 0], Y[:, 0])
+        gl.fit(ctx, model, data, gl.optim.SGD(0.1), loss=loss, batch_size=7, physical_batch_size=physical)
+        results.append(weight.numpy())
+    assert_allclose(results[1:], [results[0]] * 2, atol=1e-5)
 
 
 def by_hand(output, target, axis):

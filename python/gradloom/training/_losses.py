@@ -65,8 +65,8 @@ def nonzero(divisor: Tensor) -> Tensor:
     return elementwise("where", divisor == 0, 1, divisor)
 
 
-def terms_of(loss: Tensor, batch: list[Tensor]) -> list[Term]:
-    """Terms that add up to the loss, except that a mean over nothing is 0."""
+def terms_of(loss: Tensor, batch: list[Tensor], count: int) -> list[Term]:
+    """Terms that add up to the loss of `count` samples, except that a mean over nothing is 0."""
     varying, terms = descendants(ancestors(loss), batch), []
 
     def tensor(node: Node) -> Tensor:
@@ -75,8 +75,7 @@ def terms_of(loss: Tensor, batch: list[Tensor]) -> list[Term]:
     pending: list[tuple[Node, tuple[tuple[str, Any], ...]]] = [(loss._handle, ())]
     while pending:
         node, factors = pending.pop()
-        while (node := under(node, "cast")).op == "reshape" and math.prod(node.inputs[0].shape) == 1:
-            node = node.inputs[0]
+        node = under(node, "cast")
         op, inputs, varies = node.op, node.inputs, [other.id in varying for other in node.inputs]
         negated = (("multiply", -1), *factors)
         if op in ("add", "subtract", "negative") and any(varies):
@@ -84,10 +83,10 @@ def terms_of(loss: Tensor, batch: list[Tensor]) -> list[Term]:
             pending += [(other, negated if op == "subtract" else factors) for other in inputs[1:]]
         elif (op == "multiply" and sum(varies) == 1) or (op == "divide" and varies == [True, False]):
             pending.append((inputs[varies.index(True)], ((op, tensor(inputs[varies.index(False)])), *factors)))
-        elif op == "sum" and (stacked := _stacked_scalars(inputs[0])):
-            pending += [(other, factors) for other in stacked]
+        elif op in ("reshape", "sum") and (stacked := _stacked_scalars(under(inputs[0], "divide", "sum"))):
+            pending += [(other, factors) for other in (stacked if op == "sum" else inputs)]
         else:
-            total = _data_total(inputs[1], varying) if op == "divide" and varies[1] else None
+            total = _data_total(inputs[1], varying, count) if op == "divide" and varies[1] else None
             value = tensor(inputs[0]) / nonzero(tensor(inputs[1])) if total else tensor(node)
             for name, factor in factors:
                 value = elementwise(name, value, factor)
@@ -100,9 +99,14 @@ def _stacked_scalars(node: Node) -> list[Node]:
     return [piece.inputs[0] for piece in node.inputs] if node.op == "assemble" and is_stack else []
 
 
-def _data_total(divisor: Node, varying: set[int]) -> Node | None:
+def _data_total(divisor: Node, varying: set[int], count: int) -> Node | None:
     """The sum that a divisor is, but for factors and guards against zero, if the data alone decides it."""
-    while (divisor := under(divisor, "cast", "reshape")).op != "sum":
+    while (divisor := under(divisor, "cast")).op != "sum":
+        if divisor.op == "reshape":
+            if count == 1 and under(divisor.inputs[0], "divide").op != "sum":  # A sum of one number has no node.
+                break
+            divisor = divisor.inputs[0]
+            continue
         operands = divisor.inputs[divisor.op == "where" :]
         if len(operands) != 2 or (operands[0].id in varying) == (operands[1].id in varying):
             return None
@@ -117,23 +121,25 @@ def _data_total(divisor: Node, varying: set[int]) -> Node | None:
 
 
 def find_sums(
-    terms: list[Term], loss_of: Callable[[int], tuple[list[Tensor], list[Term]]], is_split: bool
-) -> list[bool] | None:
+    terms: list[Term], batch: list[Tensor], loss_of: Callable[[int, list[Tensor]], Tensor], is_split: bool
+) -> list[tuple[Term, bool]]:
     """Tells which terms are sums over the samples, by what changes between the losses of 4 and of 8 stand-ins.
 
-    Gives None if the terms themselves change. A whole batch's sum needs no telling from a mean.
+    `loss_of` adds its stand-ins to a list. A whole batch's sum needs no telling from a mean.
     """
+    samples: list[Tensor] = []
     try:
-        (samples, few), (_, many) = loss_of(4), loss_of(8)
+        small, large = loss_of(4, samples), loss_of(8, samples)
     except (ValueError, IndexError):  # It is written for one batch size.
-        return [False] * len(terms)
-    if not len(terms) == len(few) == len(many):
-        return None
-    if is_split and any(
-        term.weight is None and other.weight is not None for term, other in zip(terms, few, strict=True)
-    ):
+        return [(term, False) for term in terms]
+    few, many = terms_of(small, batch + samples, 4), terms_of(large, batch + samples, 8)
+    if not len(terms) == len(few) == len(many):  # A loop over the samples.
+        varying = descendants(ancestors(small, large), samples)
+        marks = [{_size_marks(node) for node in ancestors(loss) if node.id not in varying} for loss in (small, large)]
+        return [(Term(term.value, term.core), is_split and marks[0] == marks[1]) for term in terms]
+    if is_split and any(a.weight is None and b.weight is not None for a, b in zip(terms, few, strict=True)):
         raise ValueError(_UNSPLITTABLE.format("divide"))  # The divisor depends on the model, which stand-ins hide.
-    return [is_split and _is_sum(*pair, samples) for pair in zip(few, many, strict=True)]
+    return [(term, is_split and _is_sum(a, b, samples)) for term, a, b in zip(terms, few, many, strict=True)]
 
 
 def _is_sum(few: Term, many: Term, samples: list[Tensor]) -> bool:

@@ -54,7 +54,7 @@ class Objective:
         loss = self._cross_entropy(output, targets, axes) if self._is_builtin else self._call(output, *targets)
         if loss.ndim and len(loss) != count:
             raise ValueError(f"the loss must be a scalar or have a first axis of {count} samples, not {loss.shape}")
-        terms = [] if loss.ndim else terms_of(loss, batch)
+        terms = [] if loss.ndim else terms_of(loss, batch, count)
         nodes = [node for node in ancestors(loss) if node.id > zero._handle.id]
         predictions = _predictions(output, targets[0], axes, nodes, terms) if targets else None
         self.has_accuracy = predictions is not None
@@ -90,21 +90,17 @@ class Objective:
         """A scalar loss with no 0 / 0 in it, and its shares: one per weighted mean, and one for the rest."""
         count, weight = len(batch[0]), self._context.full((), labels * len(batch[0]), "float32")
 
-        def loss_of(size: int) -> tuple[list[Tensor], list[Term]]:
-            made: list[Tensor] = []
-            other = self._call(*mapped(lambda item: _stand_in(item, count, size, made), arguments))
-            return made, terms_of(other, [*batch, *made])
+        def loss_of(size: int, made: list[Tensor]) -> Tensor:
+            return self._call(*mapped(lambda item: _stand_in(item, count, size, made), arguments))
 
-        means = [Share(term.value * term.weight, term.weight) for term in terms if term.weight is not None]
-        are_sums = find_sums(terms, loss_of, is_split) if is_split or len(means) > 1 else [False] * len(terms)
-        if are_sums is None or not (means or any(are_sums)):
+        is_compared = is_split or sum(term.weight is not None for term in terms) > 1
+        found = find_sums(terms, batch, loss_of, is_split) if is_compared else [(term, False) for term in terms]
+        shares = [Share(term.value * term.weight, term.weight) for term, _ in found if term.weight is not None]
+        if not shares and not any(is_sum for _, is_sum in found):
             return loss.astype("float32"), [Share(loss.astype("float32") * weight, weight, labels)]
-        rest = [
-            term.value * (self.batch_size * labels if is_sum else weight)
-            for term, is_sum in zip(terms, are_sums, strict=True)
-            if term.weight is None
-        ]
-        return add(term.value for term in terms), [*means, Share(add(rest), weight, labels)] if rest else means
+        whole = self.batch_size * labels
+        rest = [term.value * (whole if is_sum else weight) for term, is_sum in found if term.weight is None]
+        return add(term.value for term in terms), [*shares, Share(add(rest), weight, labels)] if rest else shares
 
     def _transformed(self, inputs: list[Tensor], watch: Watch) -> tuple[Any, ...]:
         if not (transform := self._dataset._transform):
