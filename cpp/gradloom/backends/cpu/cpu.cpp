@@ -3,6 +3,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "gradloom/backends/cpu/gemm/gemm.h"
+#include "gradloom/backends/cpu/kernel_table.h"
 #include "gradloom/backends/cpu/runtime/executable.h"
 #include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/core/host_buffer.h"
@@ -44,6 +46,7 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Setting& setting)
       : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
+    target_.has_kernel = has_kernel;
     target_.takes_epilogue = [this](const KernelStep& step) { return takes_epilogue(step, setting_); };
     target_.replaceable_input = replaceable_input;
     target_.packed_form = [this](const KernelStep& step) { return packed_form(step, setting_); };

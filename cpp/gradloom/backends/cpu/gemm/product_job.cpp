@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "gradloom/backends/cpu/gemm/blocking.h"
+#include "gradloom/backends/cpu/gemm/gemm.h"
 #include "gradloom/backends/cpu/gemm/packer.h"
 #include "gradloom/backends/cpu/gemm/strips.h"
 #include "gradloom/backends/cpu/maps/map_program.h"
@@ -115,7 +116,7 @@ class ProductJob final : public Job {
   void add_partial_sums(const Frame& frame) const {
     const MapFunction add = find_named(panels_.kernels.float_maps, "add");
     frame.for_each_range(output_size_, summing_tasks_, [&](int64_t first, int64_t end, std::byte*) {
-      const Lane total{frame.operand(2) + first, -1};
+      const MapValue total{frame.operand(2) + first, -1};
       for (int64_t share = 1; share < blocking_.depth_shares; ++share)
         add(frame.operand(2) + first, total, {partial_sums(frame, share) + first, -1}, total, end - first);
     });

@@ -92,8 +92,8 @@ class WinogradJob final : public Job {
   }
 
   void run_batch(const Frame& frame, int64_t batch, int64_t share, float* inputs) const {
-    const int64_t first = Frame::share_start(tiles_, batches_, batch),
-                  count = Frame::share_start(tiles_, batches_, batch + 1) - first, channels = images_.channels;
+    const int64_t first = Frame::shard_start(tiles_, batches_, batch),
+                  count = Frame::shard_start(tiles_, batches_, batch + 1) - first, channels = images_.channels;
     for (int64_t i = 0; i < count; ++i) {
       const auto [image, row, column] = corner_of(first + i);
       const float* corner = reinterpret_cast<float*>(frame.workspace) + image * images_.image_size() +

@@ -74,28 +74,28 @@ struct Grid {
 };
 
 // Neighbouring pooling windows with the same taps. Offsets count floats within one image.
-struct WindowRun {
+struct WindowGroup {
   int64_t image_offset, pooled_offset, windows;
   const int64_t* taps;
   int64_t tap_count;
 };
 
 struct Pooling {
-  const WindowRun* runs;
-  int64_t run_count, channels, window_step;
+  const WindowGroup* groups;
+  int64_t group_count, channels, window_step;
   bool accumulates;  // In a gradient: windows overlap or leave gaps, and the output starts as zeros.
   float scale;
 };
 
 // A value of a map. Element i is at index i & mask, so a mask of 0 repeats the first, of which there
 // are then kRepeated copies.
-struct Lane {
+struct MapValue {
   const void* data;
   int64_t mask;
 };
 
 // Floats and booleans are held as float32, and integers as int64.
-using MapFunction = void (*)(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count);
+using MapFunction = void (*)(void* out, const MapValue& a, const MapValue& b, const MapValue& c, int64_t count);
 using CopyFunction = void (*)(const Grid& from, const Grid& to, int64_t rows, int64_t columns);
 // Folds each of `rows` rows, which follow each other, to one element.
 using FoldFunction = void (*)(void* out, const void* in, int64_t rows, int64_t columns);

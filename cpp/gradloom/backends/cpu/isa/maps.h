@@ -8,7 +8,7 @@ namespace {
 
 // Cheap formulas are unrolled, or the loop itself would be most of their cost.
 template <auto kFormula, bool kUnrolls>
-void float_map(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count) {
+void float_map(void* out, const MapValue& a, const MapValue& b, const MapValue& c, int64_t count) {
   const float *x = static_cast<const float*>(a.data), *y = static_cast<const float*>(b.data),
               *z = static_cast<const float*>(c.data);
   const int64_t x_mask = a.mask, y_mask = b.mask, z_mask = c.mask;
@@ -112,7 +112,7 @@ constexpr Named<MapFunction> kFloatMaps[] = {{"add", CHEAP(a + b)},
 
 // Scalar loops, which the compiler vectorizes. `First` is the type of a; b and c are int64.
 template <class Out, class First, auto kFormula>
-void scalar_map(void* out, const Lane& a, const Lane& b, const Lane& c, int64_t count) {
+void scalar_map(void* out, const MapValue& a, const MapValue& b, const MapValue& c, int64_t count) {
   const auto* x = static_cast<const First*>(a.data);
   const auto *y = static_cast<const int64_t*>(b.data), *z = static_cast<const int64_t*>(c.data);
   const int64_t x_mask = a.mask, y_mask = b.mask, z_mask = c.mask;

@@ -21,19 +21,19 @@ struct AnyTaps {
 template <class Body>
 INLINE void for_each_window(const Pooling& pooling, Body body) {
   const int64_t channels = pooling.channels, window_step = pooling.window_step;
-  for (int64_t i = 0; i < pooling.run_count; ++i) {
-    const WindowRun run = pooling.runs[i];
+  for (int64_t i = 0; i < pooling.group_count; ++i) {
+    const WindowGroup group = pooling.groups[i];
     const auto visit = [&](const auto taps) INLINED {
-      for (int64_t w = 0; w < run.windows; ++w) {
+      for (int64_t w = 0; w < group.windows; ++w) {
         for_each_vector(channels, [&](int64_t c, auto access) INLINED {
-          body(run.image_offset + w * window_step + c, run.pooled_offset + w * channels + c, taps, access);
+          body(group.image_offset + w * window_step + c, group.pooled_offset + w * channels + c, taps, access);
         });
       }
     };
-    if (run.tap_count == 4)
-      visit(FourTaps{{run.taps[0], run.taps[1], run.taps[2], run.taps[3]}});
+    if (group.tap_count == 4)
+      visit(FourTaps{{group.taps[0], group.taps[1], group.taps[2], group.taps[3]}});
     else
-      visit(AnyTaps{run.tap_count, run.taps});
+      visit(AnyTaps{group.tap_count, group.taps});
   }
 }
 

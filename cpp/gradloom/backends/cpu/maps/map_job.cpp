@@ -1,4 +1,5 @@
-// Runs a map tile by tile, and folds its reductions.
+#include "gradloom/backends/cpu/maps/map_job.h"
+
 #include <algorithm>
 #include <cstring>
 #include <functional>
@@ -230,7 +231,7 @@ class MapJob final : public Job {
   }
   int64_t first_tile_of(int64_t part) const {
     return parts_ == 1 ? part * tiles_per_unit_
-                       : part / parts_ * tiles_per_unit_ + Frame::share_start(tiles_per_unit_, parts_, part % parts_);
+                       : part / parts_ * tiles_per_unit_ + Frame::shard_start(tiles_per_unit_, parts_, part % parts_);
   }
   std::byte* accumulator(std::byte* scratch, size_t reduction) const {
     return scratch + program_.scratch_bytes() + reduction * kSlotBytes;

@@ -47,8 +47,8 @@ bool is_cheap(std::string_view name) {
   return std::ranges::count(kCheap, name) > 0;
 }
 
-Scalar held_value(const Lane& lane, DType dtype, int64_t index) {
-  return load_scalar(lane.data, index & lane.mask, is_integer(dtype) ? DType::Int64 : DType::Float32);
+Scalar held_value(const MapValue& held, DType dtype, int64_t index) {
+  return load_scalar(held.data, index & held.mask, is_integer(dtype) ? DType::Int64 : DType::Float32);
 }
 
 }  // namespace
@@ -312,20 +312,21 @@ void MapProgram::run_tile(State& state, std::byte* const* operands, int64_t rows
                           : state.slots + call.slot * kSlotBytes;
     const int64_t count = is_uniform ? kRepeated : rows * columns;
     // A uniform result may overwrite its operand, so each copy is made from the operand's matching copy.
-    const auto lane = [&](int arg) {
-      return Lane{state.values[call.args[arg]].data, is_uniform ? kEveryElement : state.values[call.args[arg]].mask};
+    const auto argument = [&](int arg) {
+      return MapValue{state.values[call.args[arg]].data,
+                      is_uniform ? kEveryElement : state.values[call.args[arg]].mask};
     };
     if (call.function)
-      call.function(out, lane(0), lane(1), lane(2), count);
+      call.function(out, argument(0), argument(1), argument(2), count);
     else
       evaluate_slowly(call, state, out, count);
     state.values[call.value] = {out, is_uniform ? 0 : kEveryElement};
   }
   for (size_t i = 0; i < outputs_.size(); ++i) {
     const Access& output = outputs_[i];
-    const Lane& lane = state.values[output.value];
-    if (output.is_reduced || lane.data == operands[i]) continue;
-    output.copy({const_cast<void*>(lane.data), columns & lane.mask, 1 & lane.mask},
+    const MapValue& held = state.values[output.value];
+    if (output.is_reduced || held.data == operands[i]) continue;
+    output.copy({const_cast<void*>(held.data), columns & held.mask, 1 & held.mask},
                 {operands[i], output.row_stride, output.column_stride}, rows, columns);
   }
 }

@@ -20,10 +20,10 @@ class MapProgram {
   // What one thread remembers from tile to tile.
   struct State {
     std::byte* slots;
-    std::array<Lane, kMaxMapValues> values;
+    std::array<MapValue, kMaxMapValues> values;
     // Where each input was last copied from, and how much: a broadcast operand is often the same again.
     std::array<std::pair<const std::byte*, int64_t>, kMaxMapOperands> copied;
-    // Runs of `upcoming_bytes` that a later tile will use. They are fetched bit by bit between this tile's loops.
+    // Stretches of `upcoming_bytes` that a later tile will use. They are fetched bit by bit between this tile's loops.
     std::array<const std::byte*, kMaxMapOperands> upcoming;
     int64_t upcoming_count = 0, upcoming_bytes = 0;
   };
@@ -39,7 +39,7 @@ class MapProgram {
   // `operands` point at the tile's first element in each input, then in each output. Reductions are not stored.
   void run_tile(State& state, std::byte* const* operands, int64_t rows, int64_t columns) const;
   // The last tile's values for an output that is a reduction.
-  const Lane& result(const State& state, size_t output) const { return state.values[outputs_[output].value]; }
+  const MapValue& result(const State& state, size_t output) const { return state.values[outputs_[output].value]; }
 
  private:
   struct Access {

@@ -2,19 +2,12 @@
 
 #include <chrono>
 
+#include "gradloom/backends/cpu/kernel_table.h"
+
 namespace gradloom::cpu {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-JobPtr job_for(const Step& step, const Setting& setting) {
-  if (const auto* map = step.as<MapStep>()) return map_job(*map, setting);
-  if (const auto* pack = step.as<PackStep>()) return pack_job(*pack, setting);
-  const KernelStep& kernel = *step.as<KernelStep>();
-  if (kernel.op->is_product) return product_job(kernel, setting);
-  return kernel.op->output_arrangement == Arrangement::ChannelsLast ? pooling_job(kernel, setting)
-                                                                    : row_job(kernel, setting);
-}
 
 // In the order of Frame::operands.
 template <class StepType, class Visit>
@@ -145,18 +138,18 @@ class CpuExecutable final : public Executable {
                  double* seconds) const {
     auto* const operands = reinterpret_cast<std::byte**>(scratch);
     const int64_t slices = region.slices / region.shards,
-                  shard_start = Frame::share_start(region.batch, region.shards, shard);
-    const int64_t shard_samples = Frame::share_start(region.batch, region.shards, shard + 1) - shard_start;
+                  first_sample = Frame::shard_start(region.batch, region.shards, shard);
+    const int64_t shard_samples = Frame::shard_start(region.batch, region.shards, shard + 1) - first_sample;
     for (int64_t slice = 0; slice < slices; ++slice) {
-      const int64_t start = Frame::share_start(shard_samples, slices, slice),
-                    samples = Frame::share_start(shard_samples, slices, slice + 1) - start;
+      const int64_t start = Frame::shard_start(shard_samples, slices, slice),
+                    samples = Frame::shard_start(shard_samples, slices, slice + 1) - start;
       for (size_t position = first; position < first + region.steps.size(); ++position) {
         const auto began = seconds ? Clock::now() : Clock::time_point();
         const Stage& stage = stages_[position];
         for (size_t i = 0; i < stage.operands.size(); ++i) {
           const auto& [per_sample, per_shard, per_thread] = stage.motions[i];
           operands[i] =
-              stage.operands[i] + (shard_start + start) * per_sample + shard * per_shard + thread * per_thread;
+              stage.operands[i] + (first_sample + start) * per_sample + shard * per_shard + thread * per_thread;
         }
         const Job& job = *stage.jobs[samples > region.batch / region.slices];
         std::byte* const workspace = scratch + address_bytes(stage);

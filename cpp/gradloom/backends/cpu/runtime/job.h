@@ -48,12 +48,12 @@ struct Frame {
   void for_each_range(int64_t count, int64_t tasks, const Body& body) const {
     tasks = std::min(tasks, count);
     for_each_task(tasks, [&](int64_t task, std::byte* own) {
-      body(share_start(count, tasks, task), share_start(count, tasks, task + 1), own);
+      body(shard_start(count, tasks, task), shard_start(count, tasks, task + 1), own);
     });
   }
 
-  static int64_t share_start(int64_t count, int64_t shares, int64_t share) {
-    return count / shares * share + std::min(share, count % shares);
+  static int64_t shard_start(int64_t count, int64_t shards, int64_t shard) {
+    return count / shards * shard + std::min(shard, count % shards);
   }
 };
 
@@ -65,6 +65,7 @@ class Job {
   int64_t workspace_bytes = 0, scratch_bytes = 0;
 };
 using JobPtr = std::unique_ptr<Job>;
+using JobMaker = JobPtr(const KernelStep& step, const Setting& setting);
 
 // How many tasks to cut a job into, given its rough cost in cycles. Small jobs stay on one thread; large ones get a few
 // tasks per thread, so that a thread which falls behind can be helped.
@@ -94,17 +95,5 @@ JobPtr make_job(Function function, int64_t scratch_bytes = 0) {
   job->scratch_bytes = scratch_bytes;
   return job;
 }
-
-JobPtr map_job(const MapStep& step, const Setting& setting);
-JobPtr product_job(const KernelStep& step, const Setting& setting);
-// Its operands are those of the product, with the packed weights as the output.
-JobPtr pack_job(const PackStep& step, const Setting& setting);
-JobPtr pooling_job(const KernelStep& step, const Setting& setting);
-// Row ops, indexing and sources.
-JobPtr row_job(const KernelStep& step, const Setting& setting);
-
-bool takes_epilogue(const KernelStep& product, const Setting& setting);
-int replaceable_input(const KernelStep& product);
-std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& setting);
 
 }  // namespace gradloom::cpu
