@@ -5,12 +5,6 @@
 namespace gradloom::bindings {
 namespace {
 
-// Of the tensor that a gradloom.Tensor wraps.
-std::optional<Tensor> handle_in(py::handle value) {
-  const py::object handle = py::getattr(value, "_handle", py::none());
-  return py::isinstance<Tensor>(handle) ? std::optional(handle.cast<Tensor>()) : std::nullopt;
-}
-
 bool is_list_or_tuple(py::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
 bool holds_tensor(py::handle value) {
@@ -27,7 +21,13 @@ bool holds_tensor(py::handle value) {
 
 [[noreturn]] void refuse_size(py::handle value) { raise_refusal(PyExc_ValueError, value, "does not fit 64 bits"); }
 
-// Unlike pybind11's conversion, this takes only what Python takes as an index.
+}  // namespace
+
+std::optional<Tensor> handle_in(py::handle value) {
+  const py::object handle = py::getattr(value, "_handle", py::none());
+  return py::isinstance<Tensor>(handle) ? std::optional(handle.cast<Tensor>()) : std::nullopt;
+}
+
 Ints integers_in(py::handle values) {
   const bool is_several = !PyLong_Check(values.ptr()) && py::hasattr(values, "__iter__") &&
                           !py::getattr(values, "ndim", py::none()).equal(py::int_(0));
@@ -44,8 +44,6 @@ Ints integers_in(py::handle values) {
   }
   return result;
 }
-
-}  // namespace
 
 bool is_changing_tensor(py::handle value) {
   const std::optional<Tensor> tensor = handle_in(value);

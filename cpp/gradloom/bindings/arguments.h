@@ -12,6 +12,10 @@ namespace gradloom::bindings {
 [[noreturn]] void refuse(py::handle value, std::string_view wanted);
 // A setting is read once, so a tensor may stand for it only if its value cannot change.
 bool is_changing_tensor(py::handle value);
+// Of the tensor that a gradloom.Tensor wraps.
+std::optional<Tensor> handle_in(py::handle value);
+// One integer or several. Unlike pybind11's conversion, this takes only what Python takes as an index.
+Ints integers_in(py::handle values);
 
 template <class T>
 std::string_view description(const T*) {
@@ -31,12 +35,28 @@ std::string_view description(const std::optional<T>*) {
 template <class T>
 T convert(py::handle value) {
   py::detail::make_caster<T> caster;
-  // A bound class would take None as a null pointer.
-  const bool is_null = value.is_none() && std::is_same_v<T, Tensor>;
-  const bool converts =
-      !is_null && (caster.load(value, false) || (!is_changing_tensor(value) && caster.load(value, true)));
-  if (!converts) refuse(value, description(static_cast<const T*>(nullptr)));
+  if (!caster.load(value, false) && (is_changing_tensor(value) || !caster.load(value, true))) {
+    refuse(value, description(static_cast<const T*>(nullptr)));
+  }
   return py::detail::cast_op<const T&>(caster);
+}
+
+template <>
+inline Tensor convert(py::handle value) {
+  if (py::isinstance<Tensor>(value)) return value.cast<Tensor>();
+  const std::optional<Tensor> handle = handle_in(value);
+  if (!handle) refuse(value, description(static_cast<const Tensor*>(nullptr)));
+  return *handle;
+}
+
+template <>
+inline Ints convert(py::handle value) {
+  return integers_in(value);
+}
+
+template <>
+inline std::optional<Ints> convert(py::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(integers_in(value));
 }
 
 template <class T>

@@ -1,38 +1,13 @@
 """Contexts, tensors and graphs: the Python face of the core, on which the ops, layers and training are built."""
 
-from .blame import blames_arguments, variant
+from .blame import blames_arguments as blames_arguments
 from .objects import (
-    Axes,
-    Context,
-    Graph,
-    Tensor,
-    TensorLike,
-    axes_list,
-    call,
-    elementwise,
-    grad,
-    handle_of,
-    open_contexts,
-    operands,
-    optional,
-    with_indices,
+    Context as Context,
+    Graph as Graph,
+    Tensor as Tensor,
+    TensorLike as TensorLike,
+    elementwise as elementwise,
+    grad as grad,
+    handle_of as handle_of,
+    open_contexts as open_contexts,
 )
-
-__all__ = [
-    "Axes",
-    "Context",
-    "Graph",
-    "Tensor",
-    "TensorLike",
-    "axes_list",
-    "blames_arguments",
-    "call",
-    "elementwise",
-    "grad",
-    "handle_of",
-    "open_contexts",
-    "operands",
-    "optional",
-    "variant",
-    "with_indices",
-]

@@ -41,16 +41,13 @@ def blames_arguments(function: Callable[Arguments, Result]) -> Callable[Argument
     return wrapper
 
 
-def variant(
-    name: str, template: Callable[Concatenate[Fixed, Arguments], Result], fixed: Fixed
-) -> Callable[Arguments, Result]:
-    """The op `name`, which is `template` with its first argument fixed."""
+def variant(template: Callable[Concatenate[Fixed, Arguments], Result], fixed: Fixed) -> Callable[Arguments, Result]:
+    """The op that is `template` with its first argument fixed."""
 
+    @functools.wraps(template)
     def op(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         return template(fixed, *arguments, **keywords)
 
-    functools.update_wrapper(op, template)
     vars(op)["__signature__"] = inspect.signature(functools.partial(template, fixed))
     op.__annotations__ = dict(list(template.__annotations__.items())[1:])
-    op.__name__ = op.__qualname__ = name
-    return blames_arguments(op)
+    return op

@@ -28,11 +28,6 @@ def _check_callable(maker: str, **functions: object) -> None:
             raise TypeError(f"{maker}: {role} must be callable, not {type(function).__name__}")
 
 
-def _tensors(values: Sequence[TensorLike]) -> list[Tensor]:
-    context, handles = operands(*values)
-    return list(map(context._wrap, handles))
-
-
 def _one_per_argument(name: str, gradients: Any, count: int) -> Sequence[Any]:
     several = gradients if isinstance(gradients, tuple | list) else [gradients]
     if len(several) != count:
@@ -70,7 +65,7 @@ def custom_op(function: Function | None = None, gradient: Function | None = None
 
     @functools.wraps(function)
     def op(*values: TensorLike, **settings: object) -> Tensor:
-        arguments = _tensors(values)
+        arguments = operands(*values)
         value, context = function(*arguments, **settings), arguments[0].context
         if not isinstance(value, Tensor):
             raise TypeError(f"{label}: it must return one Tensor, not {type(value).__name__}")

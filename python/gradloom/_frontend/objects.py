@@ -47,10 +47,6 @@ def _handle_or_number(like: Tensor, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else like.context.constant(array)._handle
 
 
-def _beside(like: Tensor, value: TensorLike) -> _core.Tensor:
-    return _core.operand(handle_of(like), _handle_or_number(like, value))
-
-
 def _last_tensor(values: tuple[TensorLike, ...]) -> Tensor:
     for value in reversed(values):
         if isinstance(value, Tensor):
@@ -58,23 +54,27 @@ def _last_tensor(values: tuple[TensorLike, ...]) -> Tensor:
     _core.refuse(values[-1], _A_TENSOR)  # An op takes its context from one.
 
 
-def operands(*values: TensorLike) -> tuple[Context, list[_core.Tensor]]:
+def operands(*values: TensorLike) -> list[Tensor]:
     """Arrays become constants in the tensors' context, and numbers take the dtype of the last tensor."""
     like = _last_tensor(values)
-    return like.context, [_beside(like, value) for value in values]
+    return [value if isinstance(value, Tensor) else like.context._wrap(beside(like, value)) for value in values]
 
 
-def with_indices(x: TensorLike, indices: TensorLike) -> tuple[Context, list[_core.Tensor]]:
+def with_indices(x: TensorLike, indices: TensorLike) -> list[Tensor]:
     """Like `operands`, but a number stays of its own kind."""
     return operands(x, np.asarray(indices) if isinstance(indices, int | float | np.generic) else indices)
 
 
+def beside(like: Tensor, value: TensorLike) -> _core.Tensor:
+    return _core.operand(handle_of(like), _handle_or_number(like, value))
+
+
 def optional(like: Tensor, value: TensorLike | None) -> _core.Tensor:
-    return _core.NO_TENSOR if value is None else _beside(like, value)
+    return _core.NO_TENSOR if value is None else beside(like, value)
 
 
 def call(function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -> Tensor:
-    """Applies one of the core's ops to `x`."""
+    """Applies one of the core's ops to `x`. The bindings convert the other arguments."""
     result = function(handle_of(x), *arguments)
     return x.context._wrap(result)
 
@@ -82,10 +82,6 @@ def call(function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -
 def elementwise(name: str, *values: TensorLike) -> Tensor:
     like = _last_tensor(values)
     return like.context._wrap(_core.elementwise(name, like._handle, [_handle_or_number(like, x) for x in values]))
-
-
-def axes_list(axis: Axes) -> list[int] | None:
-    return None if axis is None else ints(axis)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, TensorLike], Tensor]:
@@ -197,19 +193,19 @@ class Tensor:
 
     @blames_arguments
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call(_core.sum, self, axes_list(axis), keepdims)
+        return call(_core.sum, self, axis, keepdims)
 
     @blames_arguments
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call(_core.mean, self, axes_list(axis), keepdims)
+        return call(_core.mean, self, axis, keepdims)
 
     @blames_arguments
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call(_core.max, self, axes_list(axis), keepdims)
+        return call(_core.max, self, axis, keepdims)
 
     @blames_arguments
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call(_core.min, self, axes_list(axis), keepdims)
+        return call(_core.min, self, axis, keepdims)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -239,10 +235,10 @@ class Tensor:
         return self ^ {"bool": True, "uint8": 255}.get(self.dtype.name, -1)
 
     def __matmul__(self, other: TensorLike) -> Tensor:
-        return call(_core.matmul, self, _beside(self, other))
+        return call(_core.matmul, *operands(self, other))
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
-        return self.context._wrap(_core.matmul(_beside(self, other), self._handle))
+        return call(_core.matmul, *operands(other, self))
 
     def __getitem__(self, key: object) -> Tensor:
         parts = key if isinstance(key, tuple) else (key,)

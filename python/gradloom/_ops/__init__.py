@@ -1,13 +1,25 @@
 """Typed wrappers of the core's ops, by family. Every public function that a family defines is part of `gradloom`."""
 
-# ruff: noqa: F403
 from typing import TYPE_CHECKING
 
-from .elementwise import *
-from .neural import *
-from .reductions import *
-from .shapes import *
-from .windows import *
+if TYPE_CHECKING:
+    from .elementwise import *  # noqa: F403
+    from .neural import *  # noqa: F403
+    from .reductions import *  # noqa: F403
+    from .shapes import *  # noqa: F403
+    from .windows import *  # noqa: F403
+else:
+    import functools
 
-if not TYPE_CHECKING:  # Type checkers follow the imports above.
-    __all__ = [name for name, op in globals().items() if getattr(op, "__module__", "").startswith(__name__)]
+    from .._frontend import blames_arguments
+    from . import elementwise, neural, reductions, shapes, windows
+
+    __all__ = []
+    _blaming = functools.cache(blames_arguments)  # An op with two names stays one function.
+    for _family in (elementwise, neural, reductions, shapes, windows):
+        for _name, _op in list(vars(_family).items()):
+            if not _name.startswith("_") and getattr(_op, "__module__", None) == _family.__name__:
+                if _op.__name__.startswith("_"):  # A variant still has its template's name.
+                    _op.__name__ = _op.__qualname__ = _name
+                globals()[_name] = vars(_family)[_name] = _blaming(_op)
+                __all__.append(_name)

@@ -3,70 +3,57 @@
 from __future__ import annotations
 
 from .. import _core
-from .._arrays import IntOrInts, ints
-from .._frontend import Tensor, TensorLike, blames_arguments, call, operands, optional, with_indices
+from .._arrays import IntOrInts
+from .._frontend.objects import Tensor, TensorLike, beside, call, operands, optional, with_indices
 
 TensorOrNone = TensorLike | None
 
 
-@blames_arguments
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
-    context, handles = operands(x1, x2)
-    return context._wrap(_core.matmul(*handles))
+    return call(_core.matmul, *operands(x1, x2))
 
 
-@blames_arguments
 def linear(input: TensorLike, weight: TensorLike, bias: TensorOrNone = None) -> Tensor:
-    context, (rows, matrix) = operands(input, weight)
-    x = context._wrap(rows)
+    x, matrix = operands(input, weight)
     return call(_core.linear, x, matrix, optional(x, bias))
 
 
-@blames_arguments
 def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return call(_core.leaky_relu, input, negative_slope)
 
 
-@blames_arguments
 def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
     return call(_core.elu, input, alpha)
 
 
-@blames_arguments
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return call(_core.gelu, input, approximate == "tanh")
 
 
-@blames_arguments
 def silu(input: Tensor) -> Tensor:
     return call(_core.silu, input)
 
 
-@blames_arguments
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return call(_core.softplus, input, beta, threshold)
 
 
-@blames_arguments
 def softmax(input: Tensor, axis: int = -1) -> Tensor:
     return call(_core.softmax, input, axis)
 
 
-@blames_arguments
 def log_softmax(input: Tensor, axis: int = -1) -> Tensor:
     return call(_core.log_softmax, input, axis)
 
 
-@blames_arguments
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """Draws a new mask on every run of a graph."""
     dropped = call(_core.dropout, input, p)
     return dropped if training else input
 
 
-@blames_arguments
 def scaled_dot_product_attention(
     query: Tensor,
     key: TensorLike,
@@ -77,19 +64,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
 ) -> Tensor:
     """A boolean mask is true where a query may attend; a float one is added to the scores."""
-    keys_and_values = operands(query, key, value)[1][1:]
-    return call(
-        _core.scaled_dot_product_attention,
-        query,
-        *keys_and_values,
-        optional(query, attn_mask),
-        dropout_p,
-        is_causal,
-        scale,
-    )
+    others = [*operands(query, key, value)[1:], optional(query, attn_mask)]
+    return call(_core.scaled_dot_product_attention, query, *others, dropout_p, is_causal, scale)
 
 
-@blames_arguments
 def batch_norm(
     input: Tensor,
     running_mean: TensorOrNone,
@@ -107,7 +85,6 @@ def batch_norm(
     return call(_core.batch_norm, input, *vectors, training, momentum, eps, optional(input, num_batches_tracked))
 
 
-@blames_arguments
 def layer_norm(
     input: Tensor,
     normalized_shape: IntOrInts,
@@ -115,29 +92,25 @@ def layer_norm(
     bias: TensorOrNone = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return call(_core.layer_norm, input, ints(normalized_shape), optional(input, weight), optional(input, bias), eps)
+    return call(_core.layer_norm, input, normalized_shape, optional(input, weight), optional(input, bias), eps)
 
 
-@blames_arguments
 def rms_norm(
     input: Tensor, normalized_shape: IntOrInts, weight: TensorOrNone = None, eps: float | None = None
 ) -> Tensor:
-    return call(_core.rms_norm, input, ints(normalized_shape), optional(input, weight), eps)
+    return call(_core.rms_norm, input, normalized_shape, optional(input, weight), eps)
 
 
-@blames_arguments
 def group_norm(
     input: Tensor, num_groups: int, weight: TensorOrNone = None, bias: TensorOrNone = None, eps: float = 1e-5
 ) -> Tensor:
     return call(_core.group_norm, input, num_groups, optional(input, weight), optional(input, bias), eps)
 
 
-@blames_arguments
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     return call(_core.local_response_norm, input, size, alpha, beta, k)
 
 
-@blames_arguments
 def cross_entropy(
     input: Tensor,
     target: TensorLike,
@@ -148,11 +121,10 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """The classes lie along axis 1 of the logits. The target holds class indices, or float probabilities."""
-    labels = with_indices(input, target)[1][1]
+    labels = with_indices(input, target)[1]
     return call(_core.cross_entropy, input, labels, optional(input, weight), ignore_index, reduction, label_smoothing)
 
 
-@blames_arguments
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: TensorLike,
@@ -161,22 +133,13 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: TensorOrNone = None,
 ) -> Tensor:
-    targets = operands(input, target)[1][1]
-    return call(
-        _core.binary_cross_entropy_with_logits,
-        input,
-        targets,
-        optional(input, weight),
-        reduction,
-        optional(input, pos_weight),
-    )
+    targets, weights, pos_weights = beside(input, target), optional(input, weight), optional(input, pos_weight)
+    return call(_core.binary_cross_entropy_with_logits, input, targets, weights, reduction, pos_weights)
 
 
-@blames_arguments
 def mse_loss(input: Tensor, target: TensorLike, *, reduction: str = "mean") -> Tensor:
-    return call(_core.mse_loss, input, operands(input, target)[1][1], reduction)
+    return call(_core.mse_loss, input, beside(input, target), reduction)
 
 
-@blames_arguments
 def l1_loss(input: Tensor, target: TensorLike, *, reduction: str = "mean") -> Tensor:
-    return call(_core.l1_loss, input, operands(input, target)[1][1], reduction)
+    return call(_core.l1_loss, input, beside(input, target), reduction)

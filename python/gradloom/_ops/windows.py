@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import _core
 from .._arrays import IntOrInts, ints
-from .._frontend import Tensor, TensorLike, blames_arguments, call, operands, optional, variant
+from .._frontend.blame import variant
+from .._frontend.objects import Tensor, TensorLike, call, operands, optional
 
 # A width, one per axis, a (before, after) pair per axis, "same" or "valid".
 Padding = IntOrInts | Sequence[IntOrInts] | str
@@ -30,14 +32,6 @@ def _window(stride: IntOrInts, padding: Padding, dilation: IntOrInts) -> _core.W
     return _core.WindowOptions(ints(stride), widths, ints(dilation), False)
 
 
-def _with_filter(
-    x: TensorLike, weight: TensorLike, bias: TensorLike | None
-) -> tuple[Tensor, _core.Tensor, _core.Tensor]:
-    context, (images, filters) = operands(x, weight)
-    tensor = context._wrap(images)
-    return tensor, filters, optional(tensor, bias)
-
-
 def _conv(
     rank: int,
     input: TensorLike,
@@ -48,8 +42,8 @@ def _conv(
     dilation: IntOrInts = 1,
     groups: int = 1,
 ) -> Tensor:
-    x, filters, offsets = _with_filter(input, weight, bias)
-    return x.context._wrap(_core.conv(rank, x._handle, filters, offsets, _window(stride, padding, dilation), groups))
+    x, filters = operands(input, weight)
+    return call(partial(_core.conv, rank), x, filters, optional(x, bias), _window(stride, padding, dilation), groups)
 
 
 def _conv_transpose(
@@ -63,11 +57,8 @@ def _conv_transpose(
     groups: int = 1,
     dilation: IntOrInts = 1,
 ) -> Tensor:
-    x, filters, offsets = _with_filter(input, weight, bias)
-    window = _window(stride, padding, dilation)
-    return x.context._wrap(
-        _core.conv_transpose(rank, x._handle, filters, offsets, window, groups, ints(output_padding))
-    )
+    (x, filters), window = operands(input, weight), _window(stride, padding, dilation)
+    return call(partial(_core.conv_transpose, rank), x, filters, optional(x, bias), window, groups, output_padding)
 
 
 def _max_pool(
@@ -80,7 +71,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     window = _window(kernel_size if stride is None else stride, padding, dilation)
-    return call(lambda x: _core.max_pool(rank, x, ints(kernel_size), window, ceil_mode), input)
+    return call(partial(_core.max_pool, rank), input, kernel_size, window, ceil_mode)
 
 
 def _avg_pool(
@@ -95,26 +86,25 @@ def _avg_pool(
     dilation: IntOrInts = 1,
 ) -> Tensor:
     window = _window(kernel_size if stride is None else stride, padding, dilation)
-    return call(lambda x: _core.avg_pool(rank, x, ints(kernel_size), window, ceil_mode, count_include_pad), input)
+    return call(partial(_core.avg_pool, rank), input, kernel_size, window, ceil_mode, count_include_pad)
 
 
 def _adaptive_avg_pool(rank: int, input: Tensor, output_size: IntOrInts) -> Tensor:
-    return call(lambda x: _core.adaptive_avg_pool(rank, x, ints(output_size)), input)
+    return call(partial(_core.adaptive_avg_pool, rank), input, output_size)
 
 
-conv1d = variant("conv1d", _conv, 1)
-conv2d = variant("conv2d", _conv, 2)
-conv_transpose1d = variant("conv_transpose1d", _conv_transpose, 1)
-conv_transpose2d = variant("conv_transpose2d", _conv_transpose, 2)
-max_pool1d = variant("max_pool1d", _max_pool, 1)
-max_pool2d = variant("max_pool2d", _max_pool, 2)
-avg_pool1d = variant("avg_pool1d", _avg_pool, 1)
-avg_pool2d = variant("avg_pool2d", _avg_pool, 2)
-adaptive_avg_pool1d = variant("adaptive_avg_pool1d", _adaptive_avg_pool, 1)
-adaptive_avg_pool2d = variant("adaptive_avg_pool2d", _adaptive_avg_pool, 2)
+conv1d = variant(_conv, 1)
+conv2d = variant(_conv, 2)
+conv_transpose1d = variant(_conv_transpose, 1)
+conv_transpose2d = variant(_conv_transpose, 2)
+max_pool1d = variant(_max_pool, 1)
+max_pool2d = variant(_max_pool, 2)
+avg_pool1d = variant(_avg_pool, 1)
+avg_pool2d = variant(_avg_pool, 2)
+adaptive_avg_pool1d = variant(_adaptive_avg_pool, 1)
+adaptive_avg_pool2d = variant(_adaptive_avg_pool, 2)
 
 
-@blames_arguments
 def interpolate(
     input: Tensor,
     size: IntOrInts | None = None,
@@ -126,4 +116,4 @@ def interpolate(
     factors = [] if scale_factor is None else np.ravel(scale_factor).tolist()
     if not all(isinstance(factor, int | float) for factor in factors):
         _core.refuse(scale_factor, "a number or a sequence of numbers")
-    return call(_core.interpolate, input, [] if size is None else ints(size), factors, mode, bool(align_corners))
+    return call(_core.interpolate, input, [] if size is None else size, factors, mode, bool(align_corners))

@@ -1,73 +1,49 @@
 """PyTorch's layers, with its parameter names and shapes. Those that own tensors take a context first."""
 
-from ._attention import MultiheadAttention
-from ._linear import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, Linear
-from ._module import Module, ModuleList, Sequential
-from ._norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
-from ._recurrent import GRU, LSTM
+from typing import TYPE_CHECKING
+
+from ._attention import MultiheadAttention as MultiheadAttention
+from ._linear import (
+    Conv1d as Conv1d,
+    Conv2d as Conv2d,
+    ConvTranspose1d as ConvTranspose1d,
+    ConvTranspose2d as ConvTranspose2d,
+    Embedding as Embedding,
+    Linear as Linear,
+)
+from ._module import Module as Module, ModuleList as ModuleList, Sequential as Sequential
+from ._norms import (
+    BatchNorm1d as BatchNorm1d,
+    BatchNorm2d as BatchNorm2d,
+    GroupNorm as GroupNorm,
+    LayerNorm as LayerNorm,
+    RMSNorm as RMSNorm,
+)
+from ._recurrent import GRU as GRU, LSTM as LSTM
 from ._stateless import (
-    ELU,
-    GELU,
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AvgPool1d,
-    AvgPool2d,
-    Dropout,
-    Flatten,
-    Identity,
-    LeakyReLU,
-    LocalResponseNorm,
-    LogSoftmax,
-    MaxPool1d,
-    MaxPool2d,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-    Upsample,
+    ELU as ELU,
+    GELU as GELU,
+    AdaptiveAvgPool1d as AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d as AdaptiveAvgPool2d,
+    AvgPool1d as AvgPool1d,
+    AvgPool2d as AvgPool2d,
+    Dropout as Dropout,
+    Flatten as Flatten,
+    Identity as Identity,
+    LeakyReLU as LeakyReLU,
+    LocalResponseNorm as LocalResponseNorm,
+    LogSoftmax as LogSoftmax,
+    MaxPool1d as MaxPool1d,
+    MaxPool2d as MaxPool2d,
+    ReLU as ReLU,
+    ReLU6 as ReLU6,
+    Sigmoid as Sigmoid,
+    SiLU as SiLU,
+    Softmax as Softmax,
+    Softplus as Softplus,
+    Tanh as Tanh,
+    Upsample as Upsample,
 )
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "GRU",
-    "LSTM",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "Conv1d",
-    "Conv2d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "GroupNorm",
-    "Identity",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LocalResponseNorm",
-    "LogSoftmax",
-    "MaxPool1d",
-    "MaxPool2d",
-    "Module",
-    "ModuleList",
-    "MultiheadAttention",
-    "RMSNorm",
-    "ReLU",
-    "ReLU6",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-    "Upsample",
-]
+if not TYPE_CHECKING:  # To type checkers, `as` says that a name is public.
+    __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._frontend import Context, Tensor, TensorLike, operands
+from .._frontend.objects import Context, Tensor, TensorLike, operands
 from .._ops.elementwise import sigmoid, tanh
 from .._ops.neural import dropout, linear
 from .._ops.shapes import concat, expand_dims, split, stack, swapaxes
@@ -65,12 +65,9 @@ class _Recurrent(OwningModule):
     def _weights(self, layer: int, direction: str) -> _Weights:
         return _Weights._make(getattr(self, f"{name}_l{layer}{direction}", None) for name in _Weights._fields)
 
-    def _tensor(self, value: TensorLike) -> Tensor:
-        context, handles = operands(self._weights(0, "").weight_ih, value)
-        return context._wrap(handles[1])
-
     def _unroll(self, input: TensorLike, initial: Sequence[TensorLike]) -> tuple[Tensor, State]:
-        name, given = type(self).__name__, self._tensor(input)
+        name = type(self).__name__
+        _, given, *starts = operands(self._weights(0, "").weight_ih, input, *initial)
         is_batched = given.ndim == 3
         if given.ndim not in (2, 3) or given.shape[-1] != self.input_size:
             axes = "batch, steps" if self.batch_first else "steps, batch"
@@ -81,7 +78,6 @@ class _Recurrent(OwningModule):
             raise ValueError(f"{name}: {given._handle} has no steps")
         count = self.num_layers * len(self._directions)
         state_shape = (count, batch, self.hidden_size) if is_batched else (count, self.hidden_size)
-        starts = [self._tensor(part) for part in initial]
         for part in starts:
             if part.shape != state_shape:
                 raise ValueError(f"{name}: the initial state must have the shape {state_shape}, not {part._handle}")

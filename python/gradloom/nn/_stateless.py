@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, dataclass_transform
 
+from .. import _ops as ops
 from .._arrays import IntOrInts
 from .._frontend import Context, Tensor
-from .._ops import neural, shapes, windows
-from .._ops.elementwise import clip, relu, sigmoid, tanh
 from .._ops.windows import Padding
 from ._module import Module
 
@@ -23,183 +23,119 @@ class _OptionalContext(type):
         return super().__call__(*arguments, **options)
 
 
+@dataclass_transform(eq_default=False)
 class _Stateless(Module, metaclass=_OptionalContext):
-    pass
+    """The layers below are dataclasses. One that names an `op` passes it the input and then its fields, in order."""
+
+    def __init_subclass__(cls, op: Callable[..., Tensor] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__ == __name__:
+            dataclass(eq=False)(cls)
+        if op is not None:
+            fields = list(cls.__dataclass_fields__)  # type: ignore[attr-defined]
+            cls.forward = lambda self, input: op(input, *(getattr(self, field) for field in fields))
 
 
-class Identity(_Stateless):
-    def forward(self, input: Tensor) -> Tensor:
-        return input
+class Identity(_Stateless, op=lambda input: input): ...
 
 
-class ReLU(_Stateless):
-    def forward(self, input: Tensor) -> Tensor:
-        return relu(input)
+class ReLU(_Stateless, op=ops.relu): ...
 
 
-class ReLU6(_Stateless):
-    def forward(self, input: Tensor) -> Tensor:
-        return clip(input, 0, 6)
+class ReLU6(_Stateless, op=partial(ops.clip, min=0, max=6)): ...
 
 
-class Sigmoid(_Stateless):
-    def forward(self, input: Tensor) -> Tensor:
-        return sigmoid(input)
+class Sigmoid(_Stateless, op=ops.sigmoid): ...
 
 
-class Tanh(_Stateless):
-    def forward(self, input: Tensor) -> Tensor:
-        return tanh(input)
+class Tanh(_Stateless, op=ops.tanh): ...
 
 
-class SiLU(_Stateless):
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.silu(input)
+class SiLU(_Stateless, op=ops.silu): ...
 
 
-@dataclass(eq=False)
-class LeakyReLU(_Stateless):
+class LeakyReLU(_Stateless, op=ops.leaky_relu):
     negative_slope: float = 0.01
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.leaky_relu(input, self.negative_slope)
 
-
-@dataclass(eq=False)
-class ELU(_Stateless):
+class ELU(_Stateless, op=ops.elu):
     alpha: float = 1.0
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.elu(input, self.alpha)
 
-
-@dataclass(eq=False)
-class GELU(_Stateless):
+class GELU(_Stateless, op=ops.gelu):
     approximate: str = "none"
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.gelu(input, self.approximate)
 
-
-@dataclass(eq=False)
-class Softplus(_Stateless):
+class Softplus(_Stateless, op=ops.softplus):
     beta: float = 1.0
     threshold: float = 20.0
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.softplus(input, self.beta, self.threshold)
 
-
-@dataclass(eq=False)
-class Softmax(_Stateless):
+class Softmax(_Stateless, op=ops.softmax):
     axis: int = -1
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.softmax(input, self.axis)
 
-
-@dataclass(eq=False)
-class LogSoftmax(_Stateless):
+class LogSoftmax(_Stateless, op=ops.log_softmax):
     axis: int = -1
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.log_softmax(input, self.axis)
 
-
-@dataclass(eq=False)
 class Dropout(_Stateless):
     p: float = 0.5
 
     def forward(self, input: Tensor) -> Tensor:
-        return neural.dropout(input, self.p, self.training)
+        return ops.dropout(input, self.p, self.training)
 
 
-@dataclass(eq=False)
-class Flatten(_Stateless):
+class Flatten(_Stateless, op=ops.flatten):
     start_axis: int = 1
     end_axis: int = -1
 
-    def forward(self, input: Tensor) -> Tensor:
-        return shapes.flatten(input, self.start_axis, self.end_axis)
 
-
-@dataclass(eq=False)
-class LocalResponseNorm(_Stateless):
+class LocalResponseNorm(_Stateless, op=ops.local_response_norm):
     size: int
     alpha: float = 1e-4
     beta: float = 0.75
     k: float = 1.0
 
-    def forward(self, input: Tensor) -> Tensor:
-        return neural.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
-
 
 class _Pool(_Stateless):
-    _op: staticmethod[..., Tensor]
-
-
-@dataclass(eq=False)
-class _MaxPool(_Pool):
     kernel_size: IntOrInts
     stride: IntOrInts | None = None
     padding: Padding = 0
+
+
+class _MaxPool(_Pool):
     dilation: IntOrInts = 1
     ceil_mode: bool = False
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._op(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
-
-@dataclass(eq=False)
 class _AvgPool(_Pool):
-    kernel_size: IntOrInts
-    stride: IntOrInts | None = None
-    padding: Padding = 0
     ceil_mode: bool = False
     count_include_pad: bool = True
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._op(input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
+
+class MaxPool1d(_MaxPool, op=ops.max_pool1d): ...
 
 
-@dataclass(eq=False)
-class _AdaptiveAvgPool(_Pool):
+class MaxPool2d(_MaxPool, op=ops.max_pool2d): ...
+
+
+class AvgPool1d(_AvgPool, op=ops.avg_pool1d): ...
+
+
+class AvgPool2d(_AvgPool, op=ops.avg_pool2d): ...
+
+
+class AdaptiveAvgPool1d(_Stateless, op=ops.adaptive_avg_pool1d):
     output_size: IntOrInts
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._op(input, self.output_size)
+
+class AdaptiveAvgPool2d(_Stateless, op=ops.adaptive_avg_pool2d):
+    output_size: IntOrInts
 
 
-class MaxPool1d(_MaxPool):
-    _op = staticmethod(windows.max_pool1d)
-
-
-class MaxPool2d(_MaxPool):
-    _op = staticmethod(windows.max_pool2d)
-
-
-class AvgPool1d(_AvgPool):
-    _op = staticmethod(windows.avg_pool1d)
-
-
-class AvgPool2d(_AvgPool):
-    _op = staticmethod(windows.avg_pool2d)
-
-
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    _op = staticmethod(windows.adaptive_avg_pool1d)
-
-
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    _op = staticmethod(windows.adaptive_avg_pool2d)
-
-
-@dataclass(eq=False)
-class Upsample(_Stateless):
+class Upsample(_Stateless, op=ops.interpolate):
     size: IntOrInts | None = None
     scale_factor: float | Sequence[float] | None = None
     mode: str = "nearest"
     align_corners: bool | None = None
-
-    def forward(self, input: Tensor) -> Tensor:
-        return windows.interpolate(input, self.size, self.scale_factor, self.mode, self.align_corners)
