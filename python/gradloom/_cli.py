@@ -6,9 +6,9 @@ import argparse
 import math
 import os
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,9 @@ import numpy as np
 from . import _core, _files
 from ._arrays import Array, natural_dtype
 from ._files._npy import read_array, write_array
-from ._files._types import FLOATS, QUANTIZED
+from ._files._weights import FLOATS, QUANTIZED
 from ._frontend import Context, Graph, backends
+from ._version import __version__
 
 if TYPE_CHECKING:
     from .onnx import Model
@@ -52,10 +53,7 @@ def _print_contents(metadata: Mapping[str, Any], tensors: list[tuple[str, str, t
 
 
 def _info(_: argparse.Namespace) -> None:
-    try:
-        print(f"gradloom {version('gradloom')}")
-    except PackageNotFoundError:
-        print("gradloom, not installed")
+    print(f"gradloom {__version__}")
     print(f"backends: {', '.join(backends.backends())}")
     print(f"instruction set: {_core.default_isa()} (available: {', '.join(_core.available_isas())})")
     print(f"threads: {_core.default_thread_count()}")
@@ -102,7 +100,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     written = _files.format_of(arguments.destination).read(Path(arguments.destination))
     types = Counter(entry.type_name for entry in written._entries.values())
     listing = ", ".join(f"{count:,} {name}" for name, count in types.most_common())
-    print(f"wrote {len(weights):,} tensors to {arguments.destination}" + (f": {listing}" if types else ""))
+    print(f"wrote {len(written):,} tensors to {arguments.destination}" + (f": {listing}" if types else ""))
 
 
 def _read_inputs(given: list[str], names: list[str]) -> dict[str, Array]:
@@ -201,10 +199,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _message_of(error: Exception) -> str:
+def _complain(error: object) -> None:
     if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
-    return str(error) or type(error).__name__
+        error = f"{error.filename}: {error.strerror}"
+    print(f"gradloom: {_printable(str(error) or type(error).__name__)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -216,7 +214,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.inputs += rest
     try:
-        arguments.action(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _complain(message)
+            arguments.action(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again as it exits.
@@ -224,6 +224,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (OSError, ValueError, TypeError, IndexError, MemoryError, ImportError, RuntimeError) as error:
-        print(f"gradloom: {_printable(_message_of(error))}", file=sys.stderr)
+        _complain(error)
         return 1
     return 0

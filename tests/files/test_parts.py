@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gradloom._cli import main
 from safetensors.numpy import save_file
+from support import FIXTURES
 from support.bad_files import refusal
 from support.language_models import write_model
 
@@ -65,6 +66,47 @@ def test_a_bad_part_of_a_split_gguf_is_named(parts, tmp_path):
     assert "one of a model's 4 parts" in refusal(second.rename(tmp_path / "renamed.gguf"))
 
 
+def test_saving_a_split_gguf_over_its_parts_rewrites_each(parts):
+    expected = {name: array.astype("float16" if array.ndim > 1 else "f") for name, array in gl.load(parts[0]).items()}
+    for part in parts:
+        assert main(["convert", str(part), str(part), "--type=f16"]) == 0
+    assert_same(gl.load(parts[1]), expected)
+    assert [len(gguf.GGUFReader(part).tensors) for part in parts] == [0, 5, 5, 1]
+
+
+@pytest.mark.parametrize(
+    ("file", "tensor"),
+    [
+        ("saved-00001-of-00003.gguf", "a"),
+        ("saved.gguf", "a"),
+        ("converted.gguf", "a"),
+        ("converted-00002-of-00003.gguf", "b"),
+        ("converted-00002-of-00003.safetensors", "b"),
+        ("epoch-00002-of-00002.safetensors", "a"),
+    ],
+)
+def test_what_an_early_release_wrote_opens_although_it_looks_like_a_part(file, tensor):
+    """Release 0.1.0 saved or converted single parts of TENSORS, split in three, and saved "a" after two epochs."""
+    with pytest.warns(UserWarning, match="read alone") as warned:
+        assert_same(gl.load(FIXTURES / "named_like_parts" / file), {tensor: TENSORS[tensor]})
+    assert warned[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:.*read alone")
+@pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
+def test_a_whole_model_may_be_saved_under_the_name_of_a_part(tmp_path, suffix):
+    weights = gl.load(sharded(tmp_path, NUMBERED)[0])
+    gl.save(path := tmp_path / f"copy-00001-of-00003.{suffix}", weights, weights.metadata)
+    assert_same(gl.load(path), TENSORS)
+    assert gl.load(path).metadata.keys() - {"general.architecture"} == {"format"}
+
+
+def test_the_command_warns_in_one_line(capsys):
+    assert main(["inspect", str(FIXTURES / "named_like_parts" / "converted.gguf")]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("gradloom: ") and "read alone" in line
+
+
 def test_one_file_does_not_claim_to_be_a_part(tmp_path):
     gl.save(tmp_path / "model.gguf", TENSORS, {"split.no": 0, "split.count": np.uint16(2), "split.tensors.count": 9})
     assert not any(key.startswith("split.") for key in gguf.GGUFReader(tmp_path / "model.gguf").fields)
@@ -76,8 +118,10 @@ def test_any_shard_the_index_or_the_folder_gives_the_whole(tmp_path, layout):
     for path in (tmp_path, *tmp_path.iterdir()):
         assert_same(gl.load(path), TENSORS)
         assert gl.load(path).metadata == {"format": "pt"}
-    with pytest.raises(ValueError, match="name of one shard"):
-        gl.save(shards[0], gl.load(shards[0]))
+    for shard in shards:
+        assert main(["convert", str(shard), str(shard), "--type=f16"]) == 0
+    assert_same(gl.load(shards[0]), {name: array.astype("float16") for name, array in TENSORS.items()})
+    sharded(tmp_path, *LAYOUTS[layout])
     gl.save(tmp_path / "other.safetensors", {"d": np.float32([1])})
     assert list(gl.load(tmp_path / "other.safetensors")) == ["d"]
     shards[2].write_text("version https://git-lfs.github.com/spec/v1")

@@ -12,8 +12,7 @@ from typing import Any
 from . import _npy, _parts
 from ._atomic import replacing
 from ._errors import PathLike, check_is_model, inside, naming
-from ._types import storage_type
-from ._weights import Weights, entries_of
+from ._weights import Weights, entries_of, storage_type
 
 __all__ = ["PathLike", "Weights", "check_is_model", "format_of", "load", "naming", "replacing", "save"]
 
@@ -69,7 +68,9 @@ def save(
         entries, stored_as = entries_of(tensors), storage_type(type)
         if not all(isinstance(key, str) for key in metadata or ()):
             raise TypeError("metadata is keyed by strings")
-        is_joined = isinstance(tensors, Weights) and tensors._part_count > 1
-        if is_joined and _parts.is_shard(Path(path)):
-            raise ValueError("this is the name of one shard, and the tensors are those of all; choose another name")
-        file_format.write(Path(path), entries, dict(metadata or {}), stored_as)
+        metadata = dict(metadata or {})
+        # The whole model in the place of one of its parts would clash with the others.
+        if isinstance(tensors, Weights) and (part := tensors._parts.get(Path(path).resolve())) is not None:
+            entries = part._entries
+            metadata |= {key: value for key, value in part.metadata.items() if key in _parts.SPLIT_KEYS}
+        file_format.write(Path(path), entries, metadata, stored_as)

@@ -1,6 +1,192 @@
-"""GGUF, the format of ggml."""
+"""GGUF, the format of ggml. The gguf package's own reader trusts the header's sizes, and is slow on a vocabulary."""
 
-from ._gguf_reader import read
-from ._gguf_writer import write
+from __future__ import annotations
 
-__all__ = ["read", "write"]
+import math
+import struct
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+
+from .._arrays import Array
+from . import _json, _llama_cpp, _parts
+from ._atomic import replacing
+from ._gguf_metadata import Cursor, key_bytes, string_bytes
+from ._weights import BFLOAT16, QUANTIZED, SMALL_FLOATS, Entry, Weights, cast, is_float
+
+DTYPES: dict[TensorType, np.dtype[Any]] = {
+    TensorType.BF16: BFLOAT16,
+    **{TensorType[f"F{bits}"]: np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{TensorType[f"I{bits}"]: np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+}
+# A tensor that cannot keep its dtype is stored wider, and this key plus its name gives the dtype back.
+DTYPE_KEY = "gradloom.dtype."
+WIDENED = {"bool": "int8", "uint8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+WIDENED |= dict.fromkeys(["float16", "bfloat16", *(dtype.name for dtype in SMALL_FLOATS)], "float32")
+_ARCHITECTURE = "gradloom"  # Of a file that is given none.
+MAX_NAME_BYTES = 63
+MAX_AXES = 4
+_TENSOR_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
+# What a quantized block's float16 scale can reach.
+_LARGEST = {TensorType.Q8_0: 65504.0 * 127, TensorType.Q4_0: 65504.0 * 8}
+# Far below what any scale reaches. A block of smaller values has a scale whose inverse overflows.
+_SMALLEST = 1e-30
+
+
+def _tensor_info(file: Cursor) -> tuple[tuple[int, ...], int, int]:
+    """The shape, the type, and the offset in the file's data."""
+    if (axes := file.integer(4)) > 64:  # NumPy's limit.
+        raise ValueError(f"a tensor has {axes:,} axes")
+    return tuple([file.integer(8) for _ in range(axes)][::-1]), file.integer(4), file.integer(8)
+
+
+def _entry(file: Cursor, name: str, shape: tuple[int, ...], raw_type: int) -> Entry:
+    if raw_type not in gguf.GGML_QUANT_SIZES:
+        raise ValueError(f"tensor {name!r} has the unknown type {raw_type}")
+    if (kind := TensorType(raw_type)) in DTYPES:
+        dtype = DTYPES[kind]
+        words = file.numbers(np.dtype(f"u{dtype.itemsize}"), math.prod(shape)).reshape(shape)
+        return Entry(shape, dtype, lambda: words.astype(f"=u{dtype.itemsize}", copy=False).view(dtype))
+    if file.is_big_endian:
+        raise ValueError(f"tensor {name!r} is quantized in the other byte order; convert the file first")
+    byte_shape = gguf.quant_shape_to_byte_shape(shape or (1,), kind)
+    blocks = file.numbers(np.dtype(np.uint8), math.prod(byte_shape)).reshape(byte_shape)
+    return Entry(shape, np.dtype(np.float32), lambda: _dequantized(name, shape, blocks, kind), (kind.name, blocks))
+
+
+def _dequantized(name: str, shape: tuple[int, ...], blocks: Array, kind: TensorType) -> Array:
+    result = np.empty(shape, np.float32)
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    source, destination = blocks.reshape(-1), result.reshape(-1)
+    step = 2**18 // block_size  # In pieces, since gguf keeps several copies of what it is given.
+    try:
+        for first in range(0, source.size // block_bytes, step):
+            piece = gguf.dequantize(source[first * block_bytes : (first + step) * block_bytes], kind)
+            destination[first * block_size : (first + step) * block_size] = piece
+    except NotImplementedError:
+        raise ValueError(f"tensor {name!r} has the type {kind.name}, which gguf cannot dequantize") from None
+    return result
+
+
+def _contents(file: Cursor) -> tuple[dict[str, Entry], dict[str, Any]]:
+    if (version := file.integer(4)) not in (2, 3):
+        raise ValueError(f"it has version {version}, and this reads 2 and 3")
+    tensor_count, key_count = file.integer(8), file.integer(8)
+    metadata = file.table("keys", key_count, lambda: file.value(file.integer(4)))
+    infos = file.table("tensors", tensor_count, lambda: _tensor_info(file))
+    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise ValueError(f"general.alignment is {alignment!r}, not a power of two")
+    start, entries = file.offset + -file.offset % alignment, {}
+    for name, (shape, kind, offset) in infos.items():
+        file.offset = start + offset
+        entries[name] = _entry(file, name, shape, kind)
+    return entries, metadata
+
+
+def read(path: Path) -> Weights:
+    file = Cursor(path)
+    if len(file.data) < 4 or bytes(file.take(4)) != b"GGUF":
+        raise ValueError("not a GGUF file: it does not start with the bytes GGUF")
+    try:
+        entries, metadata = _contents(file)
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"truncated or corrupt GGUF file: {error}") from None
+    for name, entry in entries.items():
+        dtype = metadata.pop(DTYPE_KEY + name, None)
+        if isinstance(dtype, str) and WIDENED.get(dtype) == entry.dtype.name:
+            entries[name] = Entry(entry.shape, np.dtype(dtype), entry.read)
+    # llama.cpp counts parts in a uint16, and names no architecture in any part but the first.
+    is_foreign = getattr(metadata.get("split.count"), "stored_as", None) == "uint16"
+    is_foreign &= metadata.get("general.architecture") != _ARCHITECTURE
+    return Weights(path, entries, _json.unpacked(metadata), is_foreign)
+
+
+class _Tensor(NamedTuple):
+    kind: TensorType
+    make: Callable[[], Array]
+    restored_dtype: str | None = None
+
+
+def _quantized(name: str, entry: Entry, kind: TensorType) -> Array:
+    with np.errstate(over="ignore", under="ignore"):
+        values = entry.array().astype(np.float32, copy=False)
+        if not (sizes := np.abs(values)).max() <= _LARGEST[kind]:
+            raise ValueError(f"tensor {name!r} has values that are NaN or too large for {kind.name}")
+        return gguf.quantize(np.where(sizes < _SMALLEST, np.float32(0), values), kind)
+
+
+def _tensor(name: str, entry: Entry, stored_as: str | None, for_llama_cpp: bool) -> _Tensor:
+    if (length := len(name.encode())) > MAX_NAME_BYTES:
+        raise ValueError(f"the name {name!r} has {length} bytes, over GGUF's limit of {MAX_NAME_BYTES}")
+    if len(entry.shape) > MAX_AXES:
+        raise ValueError(f"tensor {name!r} has {len(entry.shape)} axes, over GGUF's limit of {MAX_AXES}")
+    needs_float32 = for_llama_cpp and _llama_cpp.needs_float32(name, entry.shape)
+    if stored_as and (needs_float32 or len(entry.shape) < 2):  # ggml adds and scales in float32.
+        stored_as = "f32"
+    if entry.quantized and stored_as in (None, entry.type_name):
+        type_name, blocks = entry.quantized
+        return _Tensor(TensorType[type_name], lambda: blocks)
+    if stored_as is not None and stored_as in QUANTIZED:
+        kind, stored_as = TensorType[stored_as.upper()], None
+        if is_float(entry.dtype) and all(entry.shape) and entry.shape[-1] % 32 == 0:
+            return _Tensor(kind, lambda: _quantized(name, entry, kind))
+    entry = cast(name, entry, stored_as or ("f32" if for_llama_cpp and entry.dtype == np.float64 else None))
+    fits = entry.dtype in _TENSOR_TYPES and not needs_float32
+    dtype = entry.dtype if fits else np.dtype(WIDENED.get(entry.dtype.name, entry.dtype))
+    if dtype not in _TENSOR_TYPES:
+        raise TypeError(f"tensor {name!r} has dtype {dtype}, which GGUF cannot hold")
+    restored = entry.dtype.name if dtype != entry.dtype else None
+    return _Tensor(_TENSOR_TYPES[dtype], lambda: entry.array().astype(dtype, copy=False), restored)
+
+
+def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_converted: bool) -> dict[str, Any]:
+    """The metadata, with the keys that describe the tensors' types made true of these."""
+    if not tensors:  # A vocabulary alone keeps the label of its model.
+        return metadata
+    metadata = metadata | {DTYPE_KEY + name: t.restored_dtype for name, t in tensors.items() if t.restored_dtype}
+    kinds = Counter(tensor.kind for tensor in tensors.values())
+    if kinds.keys() - DTYPES.keys():
+        metadata.setdefault("general.quantization_version", gguf.GGML_QUANT_VERSION)
+        if not is_converted:  # Copied blocks keep their label, which may name a mixture such as Q4_K_M.
+            return metadata
+    types = gguf.LlamaFileType.__members__
+    # A quantized type counts before a float type, of which a quantized file has some too.
+    ranked = sorted(kinds, key=lambda kind: (kind in DTYPES, -kinds[kind]))
+    file_type = next((int(types[name]) for kind in ranked if (name := f"MOSTLY_{kind.name}") in types), 0)
+    if _llama_cpp.runs(metadata) and (is_converted or "general.file_type" in metadata):
+        metadata["general.file_type"] = file_type
+    elif not np.array_equal(metadata.get("general.file_type", file_type), file_type):
+        del metadata["general.file_type"]
+    return metadata
+
+
+def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
+    metadata = {"general.architecture": _ARCHITECTURE} | metadata
+    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int | np.integer) or not 8 <= alignment <= 2**20 or alignment & (alignment - 1):
+        raise ValueError(f"general.alignment must be a power of two from 8 to 2**20, not {alignment!r}")
+    alignment = max(int(alignment), _llama_cpp.LEAST_ALIGNMENT if _llama_cpp.runs(metadata) else 0)
+    if "general.alignment" in metadata:
+        metadata["general.alignment"] = alignment
+    if _parts.split_count(metadata) not in (1, len(_parts.numbered_like(path))):  # Readers would look for other parts.
+        metadata = {key: value for key, value in metadata.items() if key not in _parts.SPLIT_KEYS}
+    tensors = {name: _tensor(name, entry, stored_as, _llama_cpp.runs(metadata)) for name, entry in entries.items()}
+    keys = key_bytes(_describing(metadata, tensors, stored_as is not None))
+    header, offset = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys)), *keys], 0
+    for name, tensor in tensors.items():
+        shape, (block_size, block_bytes) = entries[name].shape, gguf.GGML_QUANT_SIZES[tensor.kind]
+        header += [string_bytes(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], tensor.kind, offset)]
+        offset += math.prod(shape) // block_size * block_bytes
+        offset += -offset % alignment
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(header)
+        file.write(bytes(-file.tell() % alignment))
+        for tensor in tensors.values():
+            file.write(np.ascontiguousarray(tensor.make()).reshape(-1).view(np.uint8).data)
+            file.write(bytes(-file.tell() % alignment))

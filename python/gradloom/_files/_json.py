@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_KEY = "gradloom.json"
+KEY = "gradloom.json"
 
 
 def _plain(value: object) -> Any:
@@ -34,12 +34,12 @@ def decode(text: str) -> dict[str, Any]:
 def packed(metadata: dict[str, Any], convert: Callable[[str, Any], Any]) -> dict[str, Any]:
     """Each value converted. Those for which that gives None go under one key together, as a JSON object."""
     held = {
-        key: result for key, value in metadata.items() if key != _KEY and (result := convert(key, value)) is not None
+        key: result for key, value in metadata.items() if key != KEY and (result := convert(key, value)) is not None
     }
     others = {key: value for key, value in metadata.items() if key not in held}
-    return held | {_KEY: convert(_KEY, encode(others))} if others else held
+    return held | {KEY: convert(KEY, encode(others))} if others else held
 
 
 def unpacked(metadata: dict[str, Any]) -> dict[str, Any]:
-    others = decode(str(metadata.pop(_KEY, "{}")))
+    others = decode(str(metadata.pop(KEY, "{}")))
     return metadata | others

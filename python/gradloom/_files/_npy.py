@@ -19,8 +19,7 @@ from .._arrays import Array
 from . import _json
 from ._atomic import replacing_folder
 from ._errors import check_is_model, inside, naming
-from ._types import cast
-from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights
+from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights, cast
 
 # The array that holds the metadata, as a JSON string.
 METADATA = "__metadata__"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ import numpy as np
 
 from . import _json
 from ._errors import check_is_model, inside
-from ._weights import Entry, Weights
+from ._weights import Weights
 
 Reader = Callable[[Path], Weights]
 INDEX = re.compile(r"[^.].*\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
 def numbered_like(path: Path) -> list[Path]:
@@ -28,86 +30,90 @@ def numbered_like(path: Path) -> list[Path]:
     return [zeroth, *paths] if zeroth.exists() else paths
 
 
-def _read_all(paths: Iterable[Path], read: Reader) -> dict[Path, Weights]:
-    parts = {}
-    for path in paths:
-        if not path.exists():
-            raise FileNotFoundError(errno.ENOENT, f"the model is in several files, and {path.name} is missing")
-        with inside(path):
-            check_is_model(path)
-            parts[path] = read(path)
-    return parts
-
-
-def _joined(path: Path, parts: dict[Path, Weights]) -> Weights:
-    entries: dict[str, Entry] = {}
-    metadata: dict[str, Any] = {}
-    for file, part in parts.items():
-        if twice := entries.keys() & part.keys():
-            raise ValueError(f"tensor {min(twice)!r} is in {file.name} and in another part")
-        entries |= part._entries
-        metadata |= {key: value for key, value in part.metadata.items() if key not in metadata}
-    return Weights(path, entries, metadata, part_count=len(parts))
-
-
 def split_count(metadata: dict[str, Any]) -> int:
     count = metadata.get("split.count")
     return max(int(count), 1) if isinstance(count, int | np.integer) else 1
-
-
-def without_split_keys(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key: v for key, v in metadata.items() if key not in ("split.no", "split.count", "split.tensors.count")}
-
-
-def whole_gguf(path: Path, read: Reader) -> Weights:
-    """The model of which `path` is any part, or all."""
-    given, paths = read(path), numbered_like(path)
-    count, total = split_count(given.metadata), given.metadata.get("split.tensors.count")
-    if count == 1 or total == len(given):
-        return given
-    if len(paths) != count:
-        # A true part's count is a uint16. In any other type, it is metadata that was copied to an ordinary file.
-        if total is None or getattr(given.metadata["split.count"], "stored_as", None) != "uint16":
-            return given
-        raise ValueError(f"it is one of a model's {count} parts, whose names must end like -00001-of-{count:05}.gguf")
-    parts = _read_all(paths, read)
-    for number, (file, part) in enumerate(parts.items()):
-        if (part.metadata.get("split.no"), split_count(part.metadata)) != (number, count):
-            raise ValueError(f"{file.name} is not part {number + 1} of {count}, as its name says")
-    whole = _joined(path, parts)
-    if total not in (None, len(whole)):
-        raise ValueError(f"the parts hold {len(whole)} tensors, and the model has {total}")
-    whole.metadata = without_split_keys(whole.metadata)
-    return whole
 
 
 def indexes_in(folder: Path) -> list[Path]:
     return sorted(file for file in folder.glob("*.[jJ][sS][oO][nN]") if INDEX.fullmatch(file.name))
 
 
-def index_of(shard: Path) -> Path | None:
-    quoted = json.dumps(shard.name, ensure_ascii=False).encode(errors="surrogateescape")
-    return next((index for index in indexes_in(shard.parent) if index.is_file() and quoted in index.read_bytes()), None)
+def _joined(path: Path, files: Iterable[Path], read: Reader, check: Callable[[Path, Weights], None]) -> Weights:
+    whole = Weights(path, {}, {})
+    for file in files:
+        if not file.exists():
+            raise FileNotFoundError(errno.ENOENT, f"the model is in several files, and {file.name} is missing")
+        with inside(file):
+            check_is_model(file)
+            part = whole._parts[file.resolve()] = read(file)
+        check(file, part)
+        if twice := whole.keys() & part.keys():
+            raise ValueError(f"tensor {min(twice)!r} is in {file.name} and in another part")
+        whole._entries |= part._entries
+        whole.metadata |= {key: value for key, value in part.metadata.items() if key not in whole.metadata}
+    return whole
 
 
-def is_shard(path: Path) -> bool:
-    return path.suffix.lower() == ".safetensors" and bool(numbered_like(path) or index_of(path))
+def _alone(given: Weights, obstacle: Exception, is_part: bool) -> Weights:
+    """A file that gradloom wrote always opens, even with a part's name or with metadata that was copied from one."""
+    if is_part:
+        raise obstacle
+    cause = getattr(obstacle, "strerror", obstacle)
+    warnings.warn(f"{given._path} looks like a part of a model, but is read alone: {cause}", stacklevel=5)
+    return given
 
 
-def whole_safetensors(path: Path, read: Reader) -> Weights:
-    """The model of which `path` is the index, any shard, or all."""
-    index = path if INDEX.fullmatch(path.name) else index_of(path)
-    if index is None:
-        return _joined(path, _read_all(paths, read)) if (paths := numbered_like(path)) else read(path)
+def whole_gguf(path: Path, read: Reader) -> Weights:
+    """The model of which `path` is any part, or all."""
+    given, files = read(path), numbered_like(path)
+    count, total = split_count(given.metadata), given.metadata.get("split.tensors.count")
+    if count == 1 or total == len(given) or (total is None and len(files) != count):
+        return given
+    if len(files) != count:  # A first part under another name may be the output of a conversion.
+        cause = f"it is one of a model's {count} parts, whose names must end like -00001-of-{count:05}.gguf"
+        return _alone(given, ValueError(cause), given._is_foreign and "general.architecture" not in given.metadata)
+
+    def check(file: Path, part: Weights) -> None:
+        if (part.metadata.get("split.no"), split_count(part.metadata)) != (files.index(file), count):
+            raise ValueError(f"{file.name} is not part {files.index(file) + 1} of {count}, as its name says")
+
+    try:
+        whole = _joined(path, files, read, check)
+        if total not in (None, len(whole)):
+            raise ValueError(f"the parts hold {len(whole)} tensors, and the model has {total}")
+    except (OSError, ValueError) as obstacle:
+        return _alone(given, obstacle, given._is_foreign)
+    whole.metadata = {key: value for key, value in whole.metadata.items() if key not in SPLIT_KEYS}
+    return whole
+
+
+def _by_index(path: Path, index: Path, read: Reader) -> Weights:
     with inside(index):
         places = _json.decode(index.read_text("utf-8-sig")).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(f, str) and Path(f).name == f for f in places.values()):
             raise ValueError("its weight_map must give each tensor the name of a file in the same folder")
-    parts = _read_all([index.with_name(file) for file in sorted(set(places.values()))], read)
-    for name, file in places.items():
-        if name not in parts[index.with_name(file)]:
-            raise ValueError(f"{file} lacks the tensor {name!r}, which {index.name} says that it holds")
-    return _joined(path, parts)
+
+    def check(file: Path, part: Weights) -> None:
+        if lacking := [name for name, place in places.items() if place == file.name and name not in part]:
+            raise ValueError(f"{file.name} lacks the tensor {lacking[0]!r}, which {index.name} says that it holds")
+
+    return _joined(path, [index.with_name(name) for name in sorted(set(places.values()))], read, check)
+
+
+def whole_safetensors(path: Path, read: Reader) -> Weights:
+    """The model of which `path` is the index, any shard, or all."""
+    quoted = json.dumps(path.name, ensure_ascii=False).encode(errors="surrogateescape")
+    for index in [path] if INDEX.fullmatch(path.name) else indexes_in(path.parent):
+        if index == path or (index.is_file() and quoted in index.read_bytes()):
+            return _by_index(path, index, read)
+    given = read(path)
+    try:
+        whole = _joined(path, files, read, lambda *_: None) if (files := numbered_like(path)) else given
+    except (OSError, ValueError) as obstacle:
+        return _alone(given, obstacle, given._is_foreign)
+    whole.metadata |= given.metadata
+    return whole
 
 
 def model_in(folder: Path) -> Path:

@@ -15,10 +15,9 @@ import safetensors
 import safetensors.numpy
 
 from .._arrays import Array
-from . import _json
+from . import _json, _parts
 from ._atomic import replacing
-from ._types import cast
-from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights
+from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights, cast
 
 _FLOAT8: dict[str, np.dtype[Any]] = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
@@ -76,11 +75,15 @@ def read(path: Path) -> Weights:
         start, end = end, end + math.prod(shape) * (int(kind[1]) if kind in _PACKED else 8 * dtype.itemsize) // 8
         small = partial(_small_floats, name, kind, shape, data[start:end])
         entries[name] = Entry(shape, dtype, small if dtype in SMALL_FLOATS else partial(_tensor, file, name))
-    return Weights(path, entries, _json.unpacked(dict(sorted((file.metadata() or {}).items()))))
+    strings = dict(sorted((file.metadata() or {}).items()))
+    is_foreign = "format" in strings and _json.KEY not in strings  # Hugging Face's libraries always write "format".
+    return Weights(path, entries, _json.unpacked(strings), is_foreign)
 
 
 def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
     strings = _json.packed(metadata, lambda _, value: value if isinstance(value, str) else None)
+    if _parts.numbered_like(path):  # Or a copied "format" would pass it off as a shard whose siblings are lost.
+        strings.setdefault(_json.KEY, "{}")
     arrays = {}
     for name, entry in entries.items():
         if name == "__metadata__":

@@ -15,6 +15,9 @@ from ._errors import naming
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 SMALL_FLOATS = [np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith("float")]
+# What `save` can store floats as.
+FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": BFLOAT16}
+QUANTIZED = ("q8_0", "q4_0")
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,12 @@ class Entry:
 class Weights(Mapping[str, Array]):
     """The tensors of a file by name, and its `metadata`."""
 
-    def __init__(self, path: Path, entries: dict[str, Entry], metadata: dict[str, Any], part_count: int = 1) -> None:
+    def __init__(
+        self, path: Path, entries: dict[str, Entry], metadata: dict[str, Any], is_foreign: bool = False
+    ) -> None:
         self.metadata = metadata
-        self._part_count = part_count
+        self._is_foreign = is_foreign  # The file bears the mark of a program that splits models.
+        self._parts: dict[Path, Weights] = {}  # Those that were joined to give this, by their real paths.
         self._path = path
         self._entries = entries
 
@@ -67,11 +73,6 @@ class Weights(Mapping[str, Array]):
         return f"<{len(self)} tensors of {self._path}>"
 
 
-def check_numeric(name: str, dtype: np.dtype[Any]) -> None:
-    if dtype.kind not in "biufc" and dtype not in (BFLOAT16, *SMALL_FLOATS):
-        raise TypeError(f"tensor {name!r} has dtype {dtype}, and only numbers can be saved")
-
-
 def entries_of(tensors: Mapping[str, Any]) -> dict[str, Entry]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a mapping of names to arrays or Tensors, not {type(tensors).__name__}")
@@ -80,6 +81,41 @@ def entries_of(tensors: Mapping[str, Any]) -> dict[str, Entry]:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a tensor's name must be a string that is not empty, not {name!r}")
         entry = tensors._entries[name] if isinstance(tensors, Weights) else Entry.of(tensors[name])
-        check_numeric(name, entry.dtype)
+        if entry.dtype.kind not in "biuc" and not is_float(entry.dtype):
+            raise TypeError(f"tensor {name!r} has dtype {entry.dtype}, and only numbers can be saved")
         entries[name] = entry
     return entries
+
+
+def storage_type(name: str | None) -> str | None:
+    """Such as "f16" for "F16" or "float16"."""
+    if name is None:
+        return None
+    lowered = str(name).lower()
+    short = {dtype.name: key for key, dtype in FLOATS.items()}.get(lowered, lowered)
+    if short not in (*FLOATS, *QUANTIZED):
+        raise ValueError(f"unknown type {name!r}: use one of {', '.join((*FLOATS, *QUANTIZED))}")
+    return short
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype in (BFLOAT16, *SMALL_FLOATS)
+
+
+def cast(name: str, entry: Entry, stored_as: str | None) -> Entry:
+    """The entry in a float type, if it holds floats."""
+    if stored_as in QUANTIZED:
+        raise ValueError(f"only GGUF files can hold the type {stored_as}")
+    if stored_as is None or not is_float(entry.dtype):
+        return entry
+    dtype = FLOATS[stored_as]
+
+    def read() -> Array:
+        source = entry.array()
+        with np.errstate(all="ignore"):
+            result = (source.astype(np.float32) if source.itemsize == 1 else source).astype(dtype, copy=False)
+            if result is not source and np.any(np.isinf(result) & np.isfinite(source)):
+                raise ValueError(f"tensor {name!r} has values too large for {stored_as}")
+        return result
+
+    return Entry(entry.shape, dtype, read)
