@@ -1,7 +1,7 @@
 """An imported model."""
 
 import os
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +13,12 @@ from onnx import ValueInfoProto
 from .._arrays import converted, natural_dtype
 from .._frontend import Context, Tensor, TensorLike
 from ..nn import Module
-from ._interpreter import Interpreter
+from ._interpreter import check_supported, run
 from ._patterns import with_fused_layers
 from ._program import Parser, Program
 from ._pytorch import Origins, Recovery, without_copies
 from ._reader import read_model
-from ._support import check_supported
-from ._values import TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, settled
+from ._values import TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, name_of, settled
 from ._weights import Trainable, chosen_weights, hint, untrained_values, weight_like
 
 
@@ -57,22 +56,20 @@ class Model(Module):
             reads = pruned.reads()
             listed = [value.name for value in proto.graph.input if outputs is None or names[value.name] in reads]
             taken = [name for name in listed if names[name] in program.inputs]
-            declared = {v.name: v for v in (*proto.graph.value_info, *proto.graph.output, *proto.graph.input)}
-            check_supported(pruned, [p for name in taken + wanted for p in _type_problems(declared.get(name))])
+            infos = (*proto.graph.value_info, *proto.graph.output, *proto.graph.input)
+            declared = defaultdict(ValueInfoProto, {info.name: info for info in infos})
+            check_supported(pruned, [p for name in taken + wanted for p in _type_problems(declared[name])])
             self._listed = {name: _described(name, declared[name]) for name in listed}
             self.inputs = tuple(self._listed[name] for name in taken)
             self.optional_inputs = tuple(value for value in self._listed.values() if value not in self.inputs)
-            self.outputs = tuple(_described(name, declared.get(name)) for name in wanted)
+            self.outputs = tuple(_described(name, declared[name]) for name in wanted)
             program = replace(program, inputs=[names[name] for name in taken])
             producer, recovery = proto.producer_name, Recovery(proto.graph, parser)
-            del proto, declared, pruned  # Frees the file's copy of the weights before the context makes its own.
-            self._store(
-                program, parser, producer, recovery if recovery.is_possible and not as_stored else None, trainable
-            )
+            del proto, infos, declared, pruned  # Frees the file's copy of the weights before the context makes its own.
+            self._store(program, parser, producer, None if as_stored or not recovery.applies else recovery, trainable)
         except ValueError as error:
-            raise (UnsupportedError if isinstance(error, UnsupportedError) else ValueError)(
-                f"{path}: {error}"
-            ) from None
+            kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
+            raise kind(f"{path}: {error}") from None
 
     def forward(self, /, *positional: TensorLike, **named: TensorLike) -> Any:
         names = [value.name for value in self.inputs]
@@ -84,7 +81,7 @@ class Model(Module):
         sizes: dict[str, int] = {}
         fed = {name: self._checked(value, given[name], sizes) for name, value in self._listed.items() if name in given}
         fed |= {name: takes[key](fed[key]) for name, takes in self._origins.items() for key in takes.keys() & fed}
-        results = Interpreter(self._context, self._stored | fed).run(self._program, [fed[name] for name in names])
+        results = run(self._context, self._stored | fed, self._program, [fed[name] for name in names])
         if any(isinstance(result, list) for result in results):
             raise UnsupportedError(f"{self._path}: a sequence as an output is not supported")
         tensors = tuple(as_tensor(self._context, result) for result in results)
@@ -208,27 +205,17 @@ def _chosen(outputs: str | Sequence[str], names: dict[str, str]) -> list[str]:
     return wanted
 
 
-def _type_problems(value: ValueInfoProto | None) -> Iterator[str]:
-    if value is None:
-        return
+def _type_problems(value: ValueInfoProto) -> Iterator[str]:
     if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
         yield f"{kind.removesuffix('_type')} as an input or output ({value.name!r})"
     elif (dtype := _described(value.name, value).dtype) is not None and dtype.name not in TENSOR_DTYPES:
-        yield f"dtype {'string' if dtype.kind == 'O' else dtype.name} ({value.name!r})"
+        yield f"dtype {name_of(dtype)} ({value.name!r})"
 
 
-def _described(name: str, value: ValueInfoProto | None) -> ValueInfo:
-    if value is None:
-        return ValueInfo(name, None, None)
+def _described(name: str, value: ValueInfoProto) -> ValueInfo:
     tensor = value.type.tensor_type
-    shape = tuple(
-        # Converters write -1, "?" or "None" for sizes that are unknown and need not be equal.
-        size.dim_value
-        if size.HasField("dim_value") and size.dim_value >= 0
-        else None
-        if size.dim_param in ("", "?", "-1", "None")
-        else size.dim_param
-        for size in tensor.shape.dim
-    )
+    # Converters write -1, "?" or "None" for sizes that are unknown and need not be equal.
+    sizes = [getattr(size, size.WhichOneof("value") or "dim_param") for size in tensor.shape.dim]
+    shape = tuple(None if size in ("", "?", "None") or str(size).startswith("-") else size for size in sizes)
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
     return ValueInfo(name, shape if tensor.HasField("shape") else None, dtype)

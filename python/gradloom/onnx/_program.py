@@ -17,9 +17,11 @@ from .._arrays import Array
 from ._reader import read_array
 from ._values import UnsupportedError
 
+_Attributes = Mapping[str, AttributeProto]
+
 _MAX_DEPTH = 50
 _MAX_NODES = 500_000
-_CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+_CONSTANT_DTYPES = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
 @dataclass
@@ -77,7 +79,8 @@ class Program:
 class _Scope:
     names: MutableMapping[str, str]  # From the file's names to the unique ones.
     opsets: Mapping[str, int]
-    arguments: Mapping[str, AttributeProto]  # The attributes that the enclosing function was called with.
+    arguments: _Attributes  # Those that the enclosing function was called with.
+    nodes: list[Node] = field(default_factory=list)
     depth: int = 0
 
 
@@ -101,10 +104,10 @@ class Parser:
 
     def function(self, function: FunctionProto, call: NodeProto, opset: int) -> Program:
         """The body of one call, with the call's inputs and outputs."""
-        scope, nodes = _Scope({}, {"": opset}, {}), list[Node]()
+        scope = _Scope({}, {"": opset}, {})
         inputs = [self._define(name, scope) for name in call.input]
-        self._inline(function, call, {attribute.name: attribute for attribute in call.attribute}, scope, nodes)
-        return Program(inputs, nodes, [self._find(name, scope) for name in call.output if name]).pruned()
+        self._inline(function, call, {attribute.name: attribute for attribute in call.attribute}, scope)
+        return Program(inputs, scope.nodes, [self._find(name, scope) for name in call.output if name]).pruned()
 
     def unique(self, wish: str) -> str:
         name = f"{wish}#{len(self._taken)}" if wish in self._taken else wish
@@ -131,14 +134,13 @@ class Parser:
             self.initializers.append(self._define(tensor.name, scope))
             self.constants[self.initializers[-1]] = read_array(tensor, self._path)
         inputs = [self._define(value.name, scope) for value in graph.input if value.name not in stored]
-        nodes: list[Node] = []
         for node in graph.node:
-            self._node(node, scope, nodes)
+            self._node(node, scope)
         if not all(value.name for value in (*graph.input, *graph.output)):
             raise ValueError("the graph is corrupt: an input or output has no name")
-        return Program(inputs, nodes, [self._find(value.name, scope) for value in graph.output])
+        return Program(inputs, scope.nodes, [self._find(value.name, scope) for value in graph.output])
 
-    def _node(self, proto: NodeProto, scope: _Scope, nodes: list[Node]) -> None:
+    def _node(self, proto: NodeProto, scope: _Scope) -> None:
         self._node_count += 1
         if scope.depth > _MAX_DEPTH or self._node_count > _MAX_NODES:
             raise ValueError(f"the graph nests more than {_MAX_DEPTH} deep or has more than {_MAX_NODES} nodes")
@@ -148,29 +150,27 @@ class Parser:
             if not attribute.ref_attr_name or attribute.ref_attr_name in scope.arguments
         }
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
-            self._inline(function, proto, given, scope, nodes)
+            self._inline(function, proto, given, scope)
             return
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         op = f"{domain}.{proto.op_type}" if domain else f"{proto.op_type}"
         attributes = {name: self._attribute(attribute, scope) for name, attribute in given.items()}
         inputs = [self._find(name, scope) for name in proto.input]
         outputs = [self._define(name, scope) for name in proto.output]
-        if (
-            op == "Constant"
-            and len(attributes) == len(outputs) == 1
-            and set(attributes) <= {"value", *_CONSTANT_DTYPES}
-        ):
+        if op == "Constant" and len(attributes) == len(outputs) == 1 and attributes.keys() <= _CONSTANT_DTYPES.keys():
             ((name, value),) = attributes.items()
-            self.constants[outputs[0]] = np.asarray(value, _CONSTANT_DTYPES.get(name))
+            self.constants[outputs[0]] = np.asarray(value, _CONSTANT_DTYPES[name])
             return
         types = {name: int(attribute.type) for name, attribute in given.items()}
         metadata = {entry.key: entry.value for entry in proto.metadata_props if isinstance(entry.value, str)}
-        nodes.append(Node(op, inputs, outputs, scope.opsets.get(domain, 0), attributes, types, proto.name, metadata))
+        opset = scope.opsets.get(domain, 0)
+        scope.nodes.append(Node(op, inputs, outputs, opset, attributes, types, proto.name, metadata))
 
     def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
         match attribute.type:
             case AttributeProto.GRAPH:
-                return self._graph(attribute.g, replace(scope, names=ChainMap({}, scope.names), depth=scope.depth + 1))
+                inner = replace(scope, names=ChainMap({}, scope.names), nodes=[], depth=scope.depth + 1)
+                return self._graph(attribute.g, inner)
             case AttributeProto.TENSOR:
                 return read_array(attribute.t, self._path)
             case AttributeProto.STRING:
@@ -179,14 +179,7 @@ class Parser:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return helper.get_attribute_value(attribute)
 
-    def _inline(
-        self,
-        function: FunctionProto,
-        call: NodeProto,
-        given: Mapping[str, AttributeProto],
-        scope: _Scope,
-        nodes: list[Node],
-    ) -> None:
+    def _inline(self, function: FunctionProto, call: NodeProto, given: _Attributes, scope: _Scope) -> None:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         if unknown := given.keys() - defaults.keys() - set(function.attribute) if function.domain else set():
             raise UnsupportedError(f"the function {function.name} has no attribute {unknown.pop()!r}")
@@ -194,11 +187,10 @@ class Parser:
             raise ValueError(f"the function {function.name} is called with too many inputs or outputs")
         actual: Sequence[str] = [self._find(name, scope) for name in call.input]
         names = dict.fromkeys(function.input, "") | dict(zip(function.input, actual, strict=False))
-        inner = _Scope(
-            names, {**scope.opsets, **_opsets(function.opset_import)}, {**defaults, **given}, scope.depth + 1
-        )
+        opsets = {**scope.opsets, **_opsets(function.opset_import)}
+        inner = _Scope(names, opsets, {**defaults, **given}, scope.nodes, scope.depth + 1)
         for node in function.node:
-            self._node(node, inner, nodes)
+            self._node(node, inner)
         for outer, formal in zip(call.output, function.output, strict=False):
             if outer:
                 scope.names[outer] = self._find(formal, inner)

@@ -60,7 +60,7 @@ class Recovery:
     def __init__(self, graph: GraphProto, parser: Parser) -> None:
         signature = "".join(entry.value for entry in graph.metadata_props if entry.key == _SIGNATURE)
         entries = re.findall(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'", signature, re.M)
-        self.is_possible = ": USER_OUTPUT" in signature and any(node.metadata_props for node in graph.node)
+        self.applies = ": USER_OUTPUT" in signature and any(node.metadata_props for node in graph.node)
         self.origins: Origins = {}
         self.parameters = dict.fromkeys(path for _, kind, path in entries if kind == "PARAMETER")
         self._arguments = {argument: path for argument, _, path in entries}

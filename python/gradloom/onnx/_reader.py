@@ -1,5 +1,6 @@
 """Reading an ONNX file without trusting it. No size in the file is allocated before the file is seen to hold it."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, ModelProto, TensorProto, numpy_helper
 
 from .._arrays import Array
 from .._files import check_is_model
@@ -28,7 +29,9 @@ def read_model(path: str | os.PathLike[str]) -> ModelProto:
     check_is_model(path)
     try:
         model = _parse(Path(path))
-        for tensor in _tensors(model):
+        nodes = [node for body in (model.graph, *model.functions) for node in body.node]
+        settings = [*(node.attribute for node in nodes), *(function.attribute_proto for function in model.functions)]
+        for tensor in _tensors(model.graph.initializer, itertools.chain(*settings)):
             _check_tensor(tensor, Path(path))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -69,23 +72,15 @@ def _parse(path: Path) -> ModelProto:
     return model
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    yield from _graph_tensors(model.graph)
-    for function in model.functions:
-        yield from _node_tensors([*function.node, NodeProto(attribute=function.attribute_proto)])
-
-
-def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    yield from _node_tensors(graph.node)
-
-
-def _node_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
+def _tensors(initializers: Iterable[TensorProto], attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    yield from initializers
+    for attribute in attributes:
         if attribute.HasField("t"):
             yield attribute.t
         if attribute.HasField("g"):
-            yield from _graph_tensors(attribute.g)
+            yield from _tensors(
+                attribute.g.initializer, (inner for node in attribute.g.node for inner in node.attribute)
+            )
 
 
 def _byte_size(tensor: TensorProto) -> int:

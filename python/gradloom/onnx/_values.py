@@ -28,13 +28,21 @@ def dtype_of(element_type: int) -> DType:
     return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
 
 
+def name_of(dtype: DType) -> str:
+    return "string" if dtype.kind == "O" else dtype.name
+
+
 def tensor_dtype(dtype: DType) -> DType:
     if dtype.name not in TENSOR_DTYPES:
-        raise UnsupportedError(f"dtype {'string' if dtype.kind == 'O' else dtype.name} is not supported")
+        raise UnsupportedError(f"dtype {name_of(dtype)} is not supported")
     return dtype
 
 
-def is_float(value: Value) -> bool:
+def chosen_dtype(element_type: int, fallback: DType) -> DType:
+    return tensor_dtype(dtype_of(element_type) if element_type else fallback)
+
+
+def is_float(value: Value | _core.Tensor) -> bool:
     return value.dtype.name in (*FLOAT_DTYPES, "float64")
 
 

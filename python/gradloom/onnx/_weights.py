@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from .._arrays import Array
-from ._converters import CONVERTERS
+from ._converters import CONVERTERS, Fixed
 from ._program import Program
 from ._values import FLOAT_DTYPES
 
@@ -45,7 +45,7 @@ def untrained_values(program: Program) -> tuple[set[str], set[str]]:
         for place, name in enumerate(node.inputs):
             if converter.takes_setting(place) or (is_setting and (node.op, place) != ("CastLike", 1)):
                 settings.add(name)
-            elif converter.takes_fixed(place):
+            elif converter.takes(place, Fixed):
                 fixed.add(name)
     return settings, fixed
 

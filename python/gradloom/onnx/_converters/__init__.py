@@ -11,13 +11,12 @@ from . import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
-    regions,
     resampling,
     shapes,
     signal,
     sources,
     windows,
 )
-from .registry import CONVERTERS, Call
+from .registry import CONVERTERS, Call, Fixed
 
-__all__ = ["CONVERTERS", "Call"]
+__all__ = ["CONVERTERS", "Call", "Fixed"]

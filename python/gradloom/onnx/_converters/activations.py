@@ -6,62 +6,30 @@ from typing import Any, Literal
 from ... import _ops as gl
 from ..._frontend import Tensor
 from .._values import UnsupportedError
-from .registry import Call, Wide, axis_of, converts
+from .registry import Call, Wide, axis_of, converts, formulas
 
-
-@converts("Relu", "Sigmoid", "Softplus", "Erf")
-def same_name(call: Call, x: Wide) -> Any:
-    return getattr(gl, call.node.op.lower())(x)
-
-
-@converts("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return gl.leaky_relu(x, alpha)
-
-
-@converts("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return gl.where(x > 0, x, x * slope)
-
-
-@converts("ThresholdedRelu")
-def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return gl.where(x > alpha, x, 0)
-
-
-@converts("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return gl.elu(x, alpha)
-
-
-@converts("Selu")
-def selu(x: Wide, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
-    return gl.elu(x, alpha) * gamma
-
-
-@converts("Celu")
-def celu(x: Wide, *, alpha: float = 1.0) -> Tensor:
-    return gl.where(x > 0, x, gl.expm1(gl.clip(x, None, 0) / alpha) * alpha)
-
-
-@converts("Gelu")
-def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return gl.gelu(x, approximate)
-
-
-@converts("Swish")
-def swish(x: Wide, *, alpha: float = 1.0) -> Tensor:
-    return _gated(x, gl.sigmoid(x * alpha))
-
-
-@converts("Softsign")
-def softsign(x: Wide) -> Tensor:
-    return gl.where(gl.isinf(x), gl.sign(x), x / (1 + abs(x)))
-
-
-@converts("Mish")
-def mish(x: Wide) -> Tensor:
-    return _gated(x, gl.tanh(gl.softplus(x)))
+formulas(
+    Tensor,
+    Elu=lambda x, *, alpha=1.0: gl.elu(x, alpha),
+    LeakyRelu=lambda x, *, alpha=0.01: gl.leaky_relu(x, alpha),
+    PRelu=lambda x, slope: gl.where(x > 0, x, x * slope),
+    ThresholdedRelu=lambda x, *, alpha=1.0: gl.where(x > alpha, x, 0),
+)
+formulas(
+    Wide,
+    Celu=lambda x, *, alpha=1.0: gl.where(x > 0, x, gl.expm1(gl.clip(x, None, 0) / alpha) * alpha),
+    Erf=lambda x: gl.erf(x),
+    HardSigmoid=lambda x, *, alpha=0.2, beta=0.5: gl.clip(x * alpha + beta, 0, 1),
+    HardSwish=lambda x: _gated(x, gl.clip(x * (1 / 6) + 0.5, 0, 1)),
+    Mish=lambda x: _gated(x, gl.tanh(gl.softplus(x))),
+    Relu=lambda x: gl.relu(x),
+    Selu=lambda x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gl.elu(x, alpha) * gamma,
+    Shrink=lambda x, *, bias=0.0, lambd=0.5: gl.where(x < -lambd, x + bias, gl.where(x > lambd, x - bias, 0)),
+    Sigmoid=lambda x: gl.sigmoid(x),
+    Softplus=lambda x: gl.softplus(x),
+    Softsign=lambda x: gl.where(gl.isinf(x), gl.sign(x), x / (1 + abs(x))),
+    Swish=lambda x, *, alpha=1.0: _gated(x, gl.sigmoid(x * alpha)),
+)
 
 
 def _gated(x: Tensor, gate: Tensor) -> Tensor:
@@ -69,19 +37,9 @@ def _gated(x: Tensor, gate: Tensor) -> Tensor:
     return gl.where(gate == 0, 0, x * gate)
 
 
-@converts("HardSigmoid")
-def hard_sigmoid(x: Wide, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return gl.clip(x * alpha + beta, 0, 1)
-
-
-@converts("HardSwish")
-def hard_swish(x: Wide) -> Tensor:
-    return _gated(x, hard_sigmoid(x, alpha=1 / 6))
-
-
-@converts("Shrink")
-def shrink(x: Wide, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return gl.where(x < -lambd, x + bias, gl.where(x > lambd, x - bias, 0))
+@converts("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    return gl.gelu(x, approximate)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -106,13 +64,11 @@ def softmax(call: Call, x: Wide, *, axis: int | None = None) -> Tensor:
 
 
 @converts("Dropout")
-def dropout(
-    call: Call, x: Tensor, ratio: float | None = None, training_mode: int = 0, *, seed: int | None = None
-) -> tuple[Tensor, Tensor]:
+def dropout(x: Tensor, ratio: float | None = None, training_mode: int = 0, *, seed: int | None = None) -> Any:
     ratio = 0.5 if ratio is None else ratio
     if not training_mode or ratio == 0:
-        return x, call.context.ones(x.shape, "bool")
+        return x, x.context.ones(x.shape, "bool")
     if seed is not None:
         raise UnsupportedError("attribute seed is not supported: random numbers come from the context's seed")
-    kept = call.context.random(x.shape) >= ratio
+    kept = x.context.random(x.shape) >= ratio
     return gl.where(kept, x * (1 / (1 - ratio)), 0), kept

@@ -1,5 +1,6 @@
 """Branches, loops and sequences. A graph has no control flow, so all of it is resolved while the graph is built."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,19 @@ from ..._arrays import Array
 from ..._frontend import Tensor
 from .._program import Program
 from .._values import UnsupportedError, Value, dtype_of, known, tensor_dtype, varying_source
-from .registry import Call, Ints, along, axis_of, converts
+from .registry import Call, Ints, along, axis_of, converts, formulas
 from .shapes import pieces_of
 
 _MAX_ITERATIONS = 10_000
+
+formulas(Value, SequenceConstruct=lambda *items: list(items))
+formulas(
+    list[Value],
+    int,
+    SequenceAt=lambda items, position: items[position],
+    SequenceErase=lambda items, position=-1: [items[i] for i in np.delete(np.arange(len(items)), position)],
+    SequenceLength=lambda items: np.array(len(items), np.int64),
+)
 
 
 @converts("If")
@@ -25,30 +35,32 @@ def branch(call: Call, condition: Value, *, then_branch: Program, else_branch: P
     return tuple(gl.where(condition.reshape(()), call.tensor(a), call.tensor(b)) for a, b in pairs)
 
 
-def _stacked(call: Call, values: list[Value], axis: int = 0) -> Tensor:
-    if not values:
+def _stacked(call: Call, rows: list[list[Value]], place: int, axis: int = 0) -> Tensor:
+    if not rows:
         raise UnsupportedError("collecting the outputs of no iteration is not supported")
-    return gl.stack([call.tensor(value) for value in values], axis)
+    return gl.stack([call.tensor(row[place]) for row in rows], axis)
 
 
-def _check_length(iterations: int) -> None:
-    if iterations > _MAX_ITERATIONS:
+def _iterate(call: Call, body: Program, inputs: list[Any], rows: list[list[Any]]) -> list[Any]:
+    if len(rows) >= _MAX_ITERATIONS:
         raise UnsupportedError(f"unrolling more than {_MAX_ITERATIONS} iterations is not supported")
+    rows.append(call.run(body, inputs))
+    return rows[-1]
 
 
 @converts("Loop")
-def loop(
-    call: Call, limit: int | None = None, condition: int | None = None, *initial: Any, body: Program
-) -> tuple[Any, ...]:
-    state, rows, goes_on = list(initial), list[list[Any]](), condition != 0
+def loop(call: Call, limit: int | None = None, condition: int | None = None, *state: Any, body: Program) -> Any:
+    rows, goes_on = list[list[Any]](), condition != 0
     while goes_on and (limit is None or len(rows) < limit):
-        _check_length(len(rows) + 1)
-        verdict, *results = call.run(body, [np.array(len(rows), np.int64), np.array(True), *state])
-        goes_on = condition is None or bool(known(verdict).item())
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
-    collected = range(len(body.outputs) - 1 - len(state))
-    return (*state, *(_stacked(call, [row[place] for row in rows]) for place in collected))
+        verdict, *results = _iterate(call, body, [np.array(len(rows), np.int64), np.array(True), *state], rows)
+        goes_on, state = condition is None or bool(known(verdict).item()), tuple(results[: len(state)])
+    return (*state, *(_stacked(call, rows, place) for place in range(1 + len(state), len(body.outputs))))
+
+
+def _laid_out(items: Sequence[Any], axes: Ints, are_backward: Ints) -> Iterator[tuple[Any, int, int]]:
+    """Each item with its axis and its step."""
+    steps = [-1 if is_backward else 1 for is_backward in are_backward] or [1] * len(items)
+    return zip(items, axes or [0] * len(items), steps, strict=True)
 
 
 @converts("Scan")
@@ -57,52 +69,23 @@ def scan(
     *inputs: Tensor,
     body: Program,
     num_scan_inputs: int,
-    scan_input_axes: Ints | None = None,
-    scan_input_directions: Ints | None = None,
-    scan_output_axes: Ints | None = None,
-    scan_output_directions: Ints | None = None,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
 ) -> tuple[Any, ...]:
-    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
-    forward, collected = [0] * len(scanned), [0] * (len(body.outputs) - len(state))
-    sources = [
-        gl.moveaxis(x, axis, 0)[:: -1 if is_backward else 1]
-        for x, axis, is_backward in zip(
-            scanned, scan_input_axes or forward, scan_input_directions or forward, strict=True
-        )
-    ]
-    _check_length(len(sources[0]))
-    rows = []
-    for items in zip(*sources, strict=True):
-        results = call.run(body, [*state, *items])
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
-    layouts = zip(scan_output_axes or collected, scan_output_directions or collected, strict=True)
-    stacks = [
-        _stacked(call, [row[place] for row in rows][:: -1 if is_backward else 1], axis)
-        for place, (axis, is_backward) in enumerate(layouts)
-    ]
-    return (*state, *stacks)
-
-
-@converts("SequenceConstruct")
-def sequence_construct(*items: Value) -> list[Value]:
-    return list(items)
+    state, scanned, rows = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:], list[list[Any]]()
+    sources = _laid_out(scanned, scan_input_axes, scan_input_directions)
+    for items in zip(*(gl.moveaxis(x, axis, 0)[::step] for x, axis, step in sources), strict=True):
+        state = _iterate(call, body, [*state, *items], rows)[: len(state)]
+    collected = _laid_out(range(len(state), len(body.outputs)), scan_output_axes, scan_output_directions)
+    return (*state, *(_stacked(call, rows[::step], place, axis) for place, axis, step in collected))
 
 
 @converts("SequenceEmpty")
-def sequence_empty(*inputs: Value, dtype: int = 1) -> list[Value]:
+def sequence_empty(*, dtype: int = 1) -> list[Value]:
     tensor_dtype(dtype_of(dtype))
     return []
-
-
-@converts("SequenceAt")
-def sequence_at(items: list[Value], position: int) -> Value:
-    return items[position]
-
-
-@converts("SequenceLength")
-def sequence_length(items: list[Value]) -> Value:
-    return np.array(len(items), np.int64)
 
 
 @converts("SequenceInsert")
@@ -111,13 +94,6 @@ def sequence_insert(items: list[Value], item: Value, position: int | None = None
     if abs(place) > len(items):
         raise IndexError(f"position {place} is out of range for a sequence of {len(items)}")
     return [*items[:place], item, *items[place:]]
-
-
-@converts("SequenceErase")
-def sequence_erase(items: list[Value], position: int = -1) -> list[Value]:
-    rest = list(items)
-    del rest[position]
-    return rest
 
 
 @converts("SplitToSequence")

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -10,56 +9,30 @@ import numpy as np
 from ... import _ops as gl
 from ..._frontend import Tensor
 from .._program import Node
-from .._values import TENSOR_DTYPES, UnsupportedError, Value, dtype_of, is_float, tensor_dtype, varying_source
-from .registry import Call, Fixed, Wide, converts, widened
+from .._values import TENSOR_DTYPES, UnsupportedError, Value, dtype_of, is_float, name_of, tensor_dtype, varying_source
+from .registry import Call, Fixed, Wide, converts, formulas, widened
 
-# Each has the same name in NumPy and in gradloom.
-_FOLDED = {
-    "Abs": "abs",
-    "Acos": "acos",
-    "Add": "add",
-    "And": "logical_and",
-    "Asin": "asin",
-    "Atan": "atan",
-    "BitwiseAnd": "bitwise_and",
-    "BitwiseOr": "bitwise_or",
-    "BitwiseXor": "bitwise_xor",
-    "Ceil": "ceil",
-    "Cos": "cos",
-    "Equal": "equal",
-    "Exp": "exp",
-    "Expm1": "expm1",
-    "Floor": "floor",
-    "Greater": "greater",
-    "GreaterOrEqual": "greater_equal",
-    "IsNaN": "isnan",
-    "Less": "less",
-    "LessOrEqual": "less_equal",
-    "Log": "log",
-    "Log1p": "log1p",
-    "Mul": "multiply",
-    "Neg": "negative",
-    "Not": "logical_not",
-    "Or": "logical_or",
-    "Reciprocal": "reciprocal",
-    "Round": "round",
-    "Sign": "sign",
-    "Sin": "sin",
-    "Sqrt": "sqrt",
-    "Sub": "subtract",
-    "Tan": "tan",
-    "Tanh": "tanh",
-    "Where": "where",
-    "Xor": "logical_xor",
+# An op's function has the same name in NumPy and in gradloom. For most, that is the op's own in lower case.
+_FUNCTIONS = {
+    **{op: op.lower() for op in ("Abs", "Add", "Ceil", "Floor", "Reciprocal", "Round", "Sign", "Sqrt", "Where")},
+    **{op: op.lower() for op in ("Acos", "Asin", "Atan", "Cos", "Sin", "Tan", "Tanh", "Exp", "Expm1", "Log", "Log1p")},
+    **{op: op.lower() for op in ("Equal", "Greater", "Less", "IsNaN")},
+    **{f"{op}OrEqual": f"{op.lower()}_equal" for op in ("Greater", "Less")},
+    **{op: f"logical_{op.lower()}" for op in ("And", "Not", "Or", "Xor")},
+    **{f"Bitwise{op}": f"bitwise_{op.lower()}" for op in ("And", "Or", "Xor")},
+    **{"Mul": "multiply", "Neg": "negative", "Sub": "subtract"},
 }
 # Shape arithmetic may pass through these, though no tensor has them.
 _NUMPY_DTYPES = ("float64", "int8", "int16", "uint16", "uint32", "uint64")
 
+formulas(Value, BitwiseNot=lambda x: ~x)
+formulas(Tensor, Fixed, Clip=lambda x, low=None, high=None: gl.clip(x, low, high))
 
-@converts(*_FOLDED)
+
+@converts(*_FUNCTIONS)
 def same_name(call: Call, *inputs: Value) -> Any:
     xp, operands = call.alike(*inputs)
-    return getattr(xp, _FOLDED[call.node.op])(*operands)
+    return getattr(xp, _FUNCTIONS[call.node.op])(*operands)
 
 
 @converts("Max", "Min", "Sum", "Mean")
@@ -101,11 +74,6 @@ def power(call: Call, base: Value, exponent: Value) -> Any:
     return xp.pow(widened(x), widened(y)).astype(base.dtype)
 
 
-@converts("BitwiseNot")
-def bitwise_not(x: Value) -> Any:
-    return ~x
-
-
 @converts("BitShift")
 def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     wide, count = x.astype("int64"), y.astype("int64")
@@ -118,11 +86,6 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> T
 @converts("IsInf")
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
-
-
-@converts("Clip")
-def clip(x: Tensor, low: Fixed | None = None, high: Fixed | None = None) -> Tensor:
-    return gl.clip(x, low, high)
 
 
 @converts("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
@@ -143,22 +106,14 @@ def hyperbolic(call: Call, x: Wide) -> Tensor:
     return (gl.log1p(x) - gl.log1p(-x)) * 0.5
 
 
-def _cast_problems(node: Node) -> Iterator[str]:
-    if (name := dtype_of(node.attributes["to"]).name) not in TENSOR_DTYPES + _NUMPY_DTYPES:
-        yield f"dtype {'string' if name == 'object' else name} (in Cast)"
+def _cast_problem(node: Node) -> str | None:
+    dtype = dtype_of(node.attributes["to"])
+    return None if dtype.name in TENSOR_DTYPES + _NUMPY_DTYPES else f"dtype {name_of(dtype)} (in Cast)"
 
 
-# `saturate` and `round_mode` concern only casts to float8, which are refused.
-@converts("Cast", check=_cast_problems)
+@converts("Cast", check=_cast_problem)
 @converts("CastLike")
-def cast(
-    x: Value,
-    like: Value | None = None,
-    *,
-    to: int = 0,
-    saturate: Literal[0, 1] = 1,
-    round_mode: Literal["up", "down", "nearest"] = "up",
-) -> Value:
+def cast(x: Value, like: Value | None = None, *, to: int = 0) -> Value:
     dtype = dtype_of(to) if like is None else like.dtype
     if dtype.name not in _NUMPY_DTYPES:
         return x.astype(tensor_dtype(dtype))

@@ -8,20 +8,11 @@ from .._program import Parser
 from .._values import Value
 from .registry import Call, Fixed, Wide, converts, widened
 
+_LAYERS = ("CausalConvWithState", "GeGLU", "GroupedMatMul", "LinearAttention", "SwiGLU")
+_WINDOWS = ("BlackmanWindow", "HammingWindow", "HannWindow")
 
-@converts(
-    "BlackmanWindow",
-    "CausalConvWithState",
-    "CenterCropPad",
-    "DynamicQuantizeLinear",
-    "GeGLU",
-    "GroupedMatMul",
-    "HammingWindow",
-    "HannWindow",
-    "LinearAttention",
-    "LogCumSumExp",
-    "SwiGLU",
-)
+
+@converts(*_LAYERS, *_WINDOWS, "CenterCropPad", "DynamicQuantizeLinear", "LogCumSumExp")
 def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, ...]:
     """The body implements every attribute of the op's schema, and others were refused at load."""
     node = call.node
@@ -34,9 +25,8 @@ def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, .
         elif formal.default_value.type:
             proto.attribute.append(formal.default_value)
     if schema.has_context_dependent_function:
-        types = [_type_of(value).SerializeToString() for value in inputs]
-        body = schema.get_context_dependent_function(proto.SerializeToString(), types)
-        function = FunctionProto.FromString(body)
+        types = [b"" if x is None else _type_of(x).SerializeToString() for x in inputs]
+        function = FunctionProto.FromString(schema.get_context_dependent_function(proto.SerializeToString(), types))
     else:
         function = schema.function_body
     if not function.node:
@@ -61,7 +51,5 @@ def rotary_embedding(
     return expand(call, x, widened(cosines), widened(sines), *([] if positions is None else [positions]), **attributes)
 
 
-def _type_of(value: Value | None) -> TypeProto:
-    if value is None:
-        return TypeProto()
+def _type_of(value: Value) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)

@@ -11,6 +11,7 @@ from .._values import Value, is_float
 from .registry import Call, Fixed, along, axis_of, converts
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+Wrapping = Literal["linear", "circular"]
 
 
 @converts("Gather")
@@ -51,8 +52,14 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return picked.reshape(picked.shape[:batch_dims], indices.shape[batch_dims:-1], rest)
 
 
-def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction = "none") -> Tensor:
-    """`x` is (n, width), `rows` is (count,) with no negative index, and `updates` is (count, width)."""
+def scatter_rows(x: Tensor, rank: int, rows: Tensor, updates: Tensor, reduction: Reduction = "none") -> Tensor:
+    """`rows` index the first `rank` axes of `x`, flattened, and none is negative."""
+    count, width = math.prod(x.shape[:rank]), math.prod(x.shape[rank:])
+    y = _scattered(x.reshape(count, width), gl.flatten(rows), updates.reshape(rows.size, width), reduction)
+    return y.reshape(x.shape)
+
+
+def _scattered(x: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction) -> Tensor:
     if not updates.size:
         return x
     places, ones = rows[:, None], gl.ones_like(rows[:, None])
@@ -80,34 +87,22 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: Reduction 
 
 
 @converts("ScatterElements", "Scatter")
-def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
-) -> Tensor:
+def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none") -> Tensor:
     axis, flat = axis_of(x, axis), gl.zeros_like(indices, "int64")
     for other, size in enumerate(x.shape):
         position = x.context.arange(indices.shape[other]).reshape(-1, [1] * (x.ndim - 1 - other))
         flat = flat * size + _checked(indices if other == axis else position, size)
-    return scatter_rows(x.reshape(x.size, 1), gl.flatten(flat), updates.reshape(flat.size, 1), reduction).reshape(
-        x.shape
-    )
+    return scatter_rows(x, x.ndim, flat, updates, reduction)
 
 
 @converts("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
-    sizes, width = x.shape[: indices.shape[-1]], math.prod(x.shape[indices.shape[-1] :])
-    rows = gl.flatten(_flat_indices(indices, sizes))
-    result = scatter_rows(x.reshape(math.prod(sizes), width), rows, updates.reshape(rows.size, width), reduction)
-    return result.reshape(x.shape)
+    return scatter_rows(x, indices.shape[-1], _flat_indices(indices, x.shape), updates, reduction)
 
 
 @converts("TensorScatter")
 def tensor_scatter(
-    cache: Tensor,
-    update: Tensor,
-    starts: Tensor | None = None,
-    *,
-    axis: int = -2,
-    mode: Literal["linear", "circular"] = "linear",
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: Wrapping = "linear"
 ) -> Tensor:
     axis = axis_of(cache, axis)
     offsets = cache.context.arange(cache.shape[axis]).reshape([-1 if a == axis else 1 for a in range(cache.ndim)])

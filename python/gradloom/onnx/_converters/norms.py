@@ -1,7 +1,6 @@
-"""Normalizations and losses. Statistics are always computed in float32, which is what `stash_type=1` asks for."""
+"""Normalizations and losses."""
 
-from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from ... import _ops as gl
 from ..._frontend import Tensor
@@ -10,15 +9,12 @@ from .activations import log_softmax
 from .reductions import scaled_norm
 from .registry import Call, Fixed, Ints, Wide, axis_of, converts
 
-LossReduction = Literal["none", "sum", "mean"]
+
+def _batch_norm_problem(node: Node) -> str | None:
+    return "BatchNormalization in training mode before opset 14" if node.opset < 14 and node.outputs[1:] else None
 
 
-def _batch_norm_problems(node: Node) -> Iterator[str]:
-    if node.opset < 14 and len(node.outputs) > 1:
-        yield "BatchNormalization in training mode before opset 14"
-
-
-@converts("BatchNormalization", check=_batch_norm_problems)
+@converts("BatchNormalization", check=_batch_norm_problem)
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -52,14 +48,7 @@ def standardize(x: Tensor, *, axes: Ints, epsilon: float) -> Tensor:
 
 @converts("LayerNormalization")
 def layer_norm(
-    call: Call,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
+    call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Tensor, ...]:
     axes, wide = range(axis_of(x, axis), x.ndim), x.astype("float32")
     y = gl.layer_norm(wide, x.shape[axis:], eps=epsilon) * scale
@@ -70,20 +59,12 @@ def layer_norm(
 
 
 @converts("RMSNormalization")
-def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1) -> Tensor:
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
     return (gl.rms_norm(x, x.shape[axis_of(x, axis) :], eps=epsilon) * scale).astype(scale.dtype)
 
 
 @converts("GroupNormalization", "InstanceNormalization")
-def group_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    *,
-    num_groups: int | None = None,
-    epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
-) -> Tensor:
+def group_norm(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int | None = None, epsilon: float = 1e-5) -> Any:
     if num_groups is None:
         num_groups = x.shape[1]
     elif scale.shape == (num_groups,):  # Before opset 21 there is one scale per group.
@@ -112,30 +93,21 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: floa
     return gl.flip(gl.local_response_norm(gl.flip(x, 1), size, alpha, beta, bias), 1)
 
 
-@converts("NegativeLogLikelihoodLoss")
+@converts("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 def likelihood_loss(
+    call: Call,
     x: Wide,
     target: Tensor,
     weight: Fixed | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: LossReduction = "mean",
-) -> Tensor:
+    reduction: Literal["none", "sum", "mean"] = "mean",
+) -> tuple[Tensor, Tensor]:
+    logs = log_softmax(x, 1) if call.node.op == "SoftmaxCrossEntropyLoss" else x
     counts = gl.ones_like(target, "bool") if ignore_index is None else target != ignore_index
     labels = gl.where(counts, target, 0)
     weights = gl.where(counts, 1.0 if weight is None else gl.take(weight, labels).astype("float32"), 0.0)
-    losses = gl.where(counts, -gl.take_along_axis(x, gl.expand_dims(labels, 1), 1)[:, 0] * weights, 0)
-    return losses.mean() / weights.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
-
-
-@converts("SoftmaxCrossEntropyLoss")
-def cross_entropy(
-    scores: Wide,
-    labels: Tensor,
-    weight: Fixed | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: LossReduction = "mean",
-) -> tuple[Tensor, Tensor]:
-    logs = log_softmax(scores, 1)
-    return likelihood_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction), logs
+    losses = gl.where(counts, -gl.take_along_axis(logs, gl.expand_dims(labels, 1), 1)[:, 0] * weights, 0)
+    if reduction == "mean":
+        return losses.mean() / weights.mean(), logs
+    return losses.sum() if reduction == "sum" else losses, logs

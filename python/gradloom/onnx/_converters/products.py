@@ -7,26 +7,16 @@ import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
-from .registry import Wide, converts, widened
+from .registry import Wide, converts, formulas, widened
 
 Labelled = tuple[Tensor, list[str]]  # A tensor with a label for each axis.
 
-
-@converts("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+formulas(Tensor, MatMul=lambda a, b: a @ b)
 
 
 @converts("Gemm")
 def gemm(
-    a: Wide,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    a: Wide, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
     if b.ndim != 2:
         raise ValueError(f"its second input must be a matrix, not of shape {b.shape}")

@@ -1,52 +1,36 @@
 """RNN, GRU and LSTM, unrolled. One product projects the inputs of all steps."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from ... import _ops as gl
 from ..._frontend import Tensor
 from .._program import Node
-from .activations import elu, hard_sigmoid, leaky_relu, softsign, thresholded_relu
-from .registry import Call, Fixed, Wide, converts
+from . import activations as _  # noqa: F401  Registers its ops.
+from .registry import CONVERTERS, Call, Fixed, Wide, converts
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
-Step = Callable[[Tensor, State], State]
 
-
-def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    return x * alpha + beta
-
-
-def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    return gl.tanh(x * beta) * alpha
-
-
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "affine": _affine,
-    "elu": elu,
-    "hardsigmoid": hard_sigmoid,
-    "leakyrelu": leaky_relu,
-    "relu": gl.relu,
-    "scaledtanh": _scaled_tanh,
-    "sigmoid": gl.sigmoid,
-    "softplus": gl.softplus,
-    "softsign": softsign,
+# Besides these, a layer may use the functions of the ops below.
+_FORMULAS: dict[str, Any] = {
+    "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
+    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: gl.tanh(x * beta) * alpha,
     "tanh": gl.tanh,
-    "thresholdedrelu": thresholded_relu,
 }
+_OPS = ("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Softplus", "Softsign", "ThresholdedRelu")
+_ACTIVATIONS = _FORMULAS | {op.lower(): CONVERTERS[op].function for op in _OPS}
 _DEFAULTS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
 
-def _problems(node: Node) -> Iterator[str]:
-    for name in node.attributes.get("activations", ()):
-        if name.lower() not in _ACTIVATIONS:
-            yield f"{node.op} attribute activations={name!r}"
+def _problem(node: Node) -> str | None:
+    unknown = [name for name in node.attributes.get("activations", ()) if name.lower() not in _ACTIVATIONS]
+    return f"{node.op} attribute activations={unknown[0]!r}" if unknown else None
 
 
-@converts(*_DEFAULTS, check=_problems)
+@converts(*_DEFAULTS, check=_problem)
 def recurrence(
     call: Call,
     x: Wide,
@@ -77,25 +61,37 @@ def recurrence(
     given = [initial_h, initial_c] if op == "LSTM" else [initial_h]
     zeros = call.context.zeros((len(backwards), x.shape[1], hidden), x.dtype)
     initial = [zeros if state is None else gl.swapaxes(state, 0, layout) for state in given]
-    results = []
-    for side, is_backward in enumerate(backwards):
-        own = functions[side * count : (side + 1) * count]
-        gates = [partial(_clipped, function, clip) for function in own[:2]]
+
+    def sweep(side: int, is_backward: bool) -> State:
+        own, recurrent = functions[side * count : (side + 1) * count], r[side]
+        f, g = (partial(_clipped, function, clip) for function in (own * 2)[:2])
         input_bias, state_bias = (None, None) if bias is None else gl.split(bias[side], 2)
-        if op == "GRU" and linear_before_reset:
-            step: Step = partial(_gru_step_reset_last, r[side], state_bias, gates[0], gates[1])
-        else:
-            input_bias = None if input_bias is None or state_bias is None else input_bias + state_bias
-            if op == "LSTM":
-                peeks = None if peepholes is None else gl.split(peepholes[side], 3)
-                step = partial(_lstm_step, r[side], peeks, bool(input_forget), gates[0], gates[1], own[2])
-            elif op == "GRU":
-                step = partial(_gru_step, r[side], gates[0], gates[1])
+        if input_bias is not None and state_bias is not None and not linear_before_reset:
+            input_bias = input_bias + state_bias
+
+        def lstm(x: Tensor, h: Tensor, c: Tensor) -> State:
+            admit, emit, keep, new = gl.split(x + gl.linear(h, recurrent), 4, 1)
+            if peeks := [] if peepholes is None else gl.split(peepholes[side], 3):
+                admit, keep = admit + peeks[0] * c, keep + peeks[2] * c
+            admit = f(admit)
+            c = (1 - admit if input_forget else f(keep)) * c + admit * g(new)
+            return f(emit + peeks[1] * c if peeks else emit) * own[2](c), c
+
+        def gru(x: Tensor, h: Tensor) -> State:
+            if linear_before_reset:
+                x_update, x_reset, x_new = gl.split(x, 3, 1)
+                h_update, h_reset, h_new = gl.split(gl.linear(h, recurrent, state_bias), 3, 1)
+                update, new = f(x_update + h_update), g(x_new + f(x_reset + h_reset) * h_new)
             else:
-                step = partial(_rnn_step, r[side], gates[0])
+                update, reset = gl.split(f(x[:, :-hidden] + gl.linear(h, recurrent[:-hidden])), 2, 1)
+                new = g(x[:, -hidden:] + gl.linear(reset * h, recurrent[-hidden:]))
+            return (new + update * (h - new),)
+
+        step: Any = {"LSTM": lstm, "GRU": gru}.get(op, lambda x, h: (f(x + gl.linear(h, recurrent)),))
         start = tuple(state[side] for state in initial)
-        results.append(_unrolled(step, gl.linear(x, w[side], input_bias), start, lengths, is_backward))
-    y, *finals = zip(*results, strict=True)
+        return _unrolled(step, gl.linear(x, w[side], input_bias), start, lengths, is_backward)
+
+    y, *finals = zip(*map(sweep, (0, 1), backwards), strict=True)
     outputs = gl.stack(y, 1)
     return (gl.moveaxis(outputs, 2, 0) if layout else outputs, *(gl.stack(final, layout) for final in finals))
 
@@ -115,11 +111,11 @@ def _clipped(function: Activation, limit: float | None, x: Tensor) -> Tensor:
     return function(x if limit is None else gl.clip(x, -limit, limit))
 
 
-def _unrolled(step: Step, projected: Tensor, state: State, lengths: Tensor | None, is_backward: bool) -> State:
+def _unrolled(step: Any, projected: Tensor, state: State, lengths: Tensor | None, is_backward: bool) -> State:
     """The outputs of all steps, then the last state. Past a sample's length the state stands and the output is 0."""
     outputs = {}
     for time in range(len(projected))[:: -1 if is_backward else 1]:
-        after = step(projected[time], state)
+        after = step(projected[time], *state)
         outputs[time] = after[0]
         if lengths is not None:
             is_live = (lengths > time)[:, None]
@@ -129,42 +125,3 @@ def _unrolled(step: Step, projected: Tensor, state: State, lengths: Tensor | Non
     if lengths is not None:  # As in ONNX Runtime, an empty sample ends with zeros.
         state = tuple(gl.where((lengths > 0)[:, None], part, 0) for part in state)
     return (gl.stack([outputs[time] for time in sorted(outputs)]), *state)
-
-
-def _rnn_step(r: Tensor, f: Activation, x: Tensor, state: State) -> State:
-    return (f(x + gl.linear(state[0], r)),)
-
-
-def _gru_step(r: Tensor, f: Activation, g: Activation, x: Tensor, state: State) -> State:
-    h, cut = state[0], 2 * r.shape[1]
-    update, reset = gl.split(f(x[:, :cut] + gl.linear(h, r[:cut])), 2, 1)
-    new = g(x[:, cut:] + gl.linear(reset * h, r[cut:]))
-    return (new + update * (h - new),)
-
-
-def _gru_step_reset_last(
-    r: Tensor, bias: Tensor | None, f: Activation, g: Activation, x: Tensor, state: State
-) -> State:
-    (x_update, x_reset, x_new), h = gl.split(x, 3, 1), state[0]
-    h_update, h_reset, h_new = gl.split(gl.linear(h, r, bias), 3, 1)
-    new = g(x_new + f(x_reset + h_reset) * h_new)
-    return (new + f(x_update + h_update) * (h - new),)
-
-
-def _lstm_step(
-    r: Tensor,
-    peepholes: list[Tensor] | None,
-    is_coupled: bool,
-    f: Activation,
-    g: Activation,
-    squash: Activation,
-    x: Tensor,
-    state: State,
-) -> State:
-    h, c = state
-    admit, emit, keep, new = gl.split(x + gl.linear(h, r), 4, 1)
-    if peepholes:
-        admit, keep = admit + peepholes[0] * c, keep + peepholes[2] * c
-    admit = f(admit)
-    c = (1 - admit if is_coupled else f(keep)) * c + admit * g(new)
-    return f(emit + peepholes[1] * c if peepholes else emit) * squash(c), c

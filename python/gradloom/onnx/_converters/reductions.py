@@ -1,15 +1,15 @@
 """Reductions, running totals and sorting."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
 from .._values import Value, is_float
-from .registry import Call, Ints, Wide, axis_of, converts, widened
+from .registry import Call, Ints, Wide, axis_of, converts, formulas, widened
 
 
 def _mean(x: Tensor, axes: Ints) -> Tensor:
@@ -30,15 +30,15 @@ def _exponent(x: Tensor) -> Tensor:
     return gl.where(gl.isfinite(logs), logs, 0)
 
 
-def scaled_norm(x: Tensor, axes: Sequence[int], p: int) -> tuple[Tensor, Tensor]:
+def scaled_norm(x: Tensor, axes: Ints, p: int) -> tuple[Tensor, Tensor]:
     """A p-norm as a multiple of a power of two, and that unit, in which no power overflows. Zeros get no gradient."""
     sizes = abs(x.astype("float32"))
-    unit = 2 ** gl.clip(gl.round(_exponent(_extreme(sizes, list(axes), True))), -125, 125)
+    unit = 2 ** gl.clip(gl.round(_exponent(_extreme(sizes, axes, True))), -125, 125)
     total = ((sizes / unit) ** p).sum(axes, True)
     return gl.where(total == 0, 0, total ** (1 / p)), unit
 
 
-def norm(x: Tensor, axes: Sequence[int], p: int = 2) -> Tensor:
+def norm(x: Tensor, axes: Ints, p: int = 2) -> Tensor:
     return gl.multiply(*scaled_norm(x, axes, p))
 
 
@@ -65,6 +65,8 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
 }
 _FOLDED: dict[str, Callable[..., Any]] = {"ReduceProd": np.prod, "ReduceSum": np.sum}
 
+formulas(Tensor, int, TopK=lambda x, k, *, axis=-1, largest=1: gl.top_k(x, k, axis, bool(largest)))
+
 
 @converts(*_REDUCTIONS)
 def reduce(call: Call, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
@@ -81,12 +83,6 @@ def arg_extreme(call: Call, x: Tensor, *, axis: int = 0, keepdims: int = 1, sele
     if select_last_index:
         return x.shape[axis] - 1 - find(gl.flip(x, axis), axis, bool(keepdims))
     return find(x, axis, bool(keepdims))
-
-
-# Sorted is one of the orders that sorted=0 allows.
-@converts("TopK")
-def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: Literal[0, 1] = 1) -> tuple[Tensor, Tensor]:
-    return gl.top_k(x, k, axis, bool(largest))
 
 
 def _delayed(x: Tensor, axis: int, steps: int, fill: int) -> Tensor:
@@ -112,7 +108,6 @@ def _running_product(x: Tensor, axis: int) -> Tensor:
 def cumulative(call: Call, x: Wide, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     axis, is_product = axis_of(x, axis), call.node.op == "CumProd"
     y = gl.flip(x, axis) if reverse else x
-    y = (_running_product if is_product else gl.cumulative_sum)(
-        _delayed(y, axis, int(bool(exclusive)), int(is_product)), axis
-    )
+    y = _delayed(y, axis, int(bool(exclusive)), int(is_product))
+    y = _running_product(y, axis) if is_product else gl.cumulative_sum(y, axis)
     return gl.flip(y, axis) if reverse else y

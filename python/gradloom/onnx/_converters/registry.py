@@ -3,6 +3,7 @@
 Positional parameters are the op's inputs, and their annotations say what the converter gets: a `Tensor`, a `Value`
 (which may be a NumPy array to fold), or the known value of a setting as an `Array`, `Ints`, `int` or `float`.
 Attributes bind by name. One that the signature does not name is refused at load, as is a value outside a `Literal`.
+A keyword that is a NamedTuple gathers the attributes that are its fields.
 A first parameter named `call` gets the node and its context.
 """
 
@@ -19,11 +20,12 @@ from ..._frontend import Context, Tensor
 from .._program import Node, Program
 from .._values import Value, as_tensor, is_float, known
 
-Ints = list[int]
+Ints = Sequence[int]
 # A tensor that is not trained even if the file stores it as an initializer.
 Fixed = Annotated[Tensor, "fixed"]
 # A first input that comes as float32 if it is a narrower float. The op's results get its dtype back.
 Wide = Annotated[Tensor, "wide"]
+Check = Callable[[Node], str | None]  # Names what else a converter cannot do for a node.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SETTINGS: list[tuple[Any, Callable[[Array], Any]]] = [
@@ -32,6 +34,8 @@ _SETTINGS: list[tuple[Any, Callable[[Array], Any]]] = [
     (int, lambda array: int(array.item())),
     (float, lambda array: float(array.item())),
 ]
+# No converter needs these: statistics are always float32, results are always sorted, and casts to float8 are refused.
+_INERT = {"stash_type": (1,), "sorted": (0, 1), "saturate": (0, 1), "round_mode": ("up", "down", "nearest")}
 
 
 @dataclass
@@ -55,68 +59,78 @@ class Call:
 
 
 class Converter:
-    def __init__(self, function: Callable[..., Any], check: Callable[[Node], Iterator[str]] | None = None) -> None:
-        self.function = function
-        self._check = check
-        self._parameters = dict(inspect.signature(function).parameters)
-        self._takes_call = self._parameters.pop("call", None) is not None
-        self._inputs = [p for p in self._parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
+    """`kinds` stand in for the annotations of a lambda's inputs."""
+
+    def __init__(self, function: Callable[..., Any], check: Check | None = None, kinds: Sequence[Any] = ()) -> None:
+        self.function, self._check = function, check
+        parameters = dict(inspect.signature(function).parameters)
+        self._takes_call = parameters.pop("call", None) is not None
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        inputs = [p for p in parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
+        self._kinds = kinds or [p.annotation for p in inputs]
+        self._most_inputs = None if inputs and inputs[-1].kind == inputs[-1].VAR_POSITIONAL else len(inputs)
+        self._hints = {name: p.annotation for name, p in parameters.items()}
+        self._groups = {name: hint for name, hint in self._hints.items() if hasattr(hint, "_fields")}
+        for group in self._groups.values():
+            self._hints |= group.__annotations__
 
     def problems(self, node: Node) -> Iterator[str]:
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters.values())
-        for name, value in node.attributes.items():
-            if name not in self._parameters:
-                if not takes_any:
-                    yield f"{node.op} attribute {name}"
-            elif get_origin(hint := self._parameters[name].annotation) is Literal and value not in get_args(hint):
+        for name, value in () if self._takes_any else node.attributes.items():
+            allowed = get_args(hint) if get_origin(hint := self._hints.get(name)) is Literal else _INERT.get(name)
+            if hint is None and allowed is None:
+                yield f"{node.op} attribute {name}"
+            elif allowed and value not in allowed:
                 yield f"{node.op} attribute {name}={value!r}"
-        if any(node.inputs[len(self._inputs) :]) and self._inputs[-1].kind != inspect.Parameter.VAR_POSITIONAL:
+        if self._most_inputs is not None and any(node.inputs[self._most_inputs :]):
             yield f"{node.op} with {len(node.inputs)} inputs"
-        if self._check:
-            yield from self._check(node)
+        if self._check and (problem := self._check(node)):
+            yield problem
+
+    def takes(self, place: int, hint: Any) -> bool:
+        return self._kinds[min(place, len(self._kinds) - 1)] in (hint, hint | None)
 
     def takes_setting(self, place: int) -> bool:
-        return any(self._takes(place, hint) for hint, _ in _SETTINGS)
-
-    def takes_fixed(self, place: int) -> bool:
-        return self._takes(place, Fixed)
+        return any(self.takes(place, hint) for hint, _ in _SETTINGS)
 
     def __call__(self, call: Call, inputs: list[Any]) -> list[Any]:
         while inputs and inputs[-1] is None:
             inputs.pop()
         arguments = [self._argument(call, place, value) for place, value in enumerate(inputs)]
-        result = self.function(*([call] if self._takes_call else []), *arguments, **call.node.attributes)
+        settings = {key: value for key, value in call.node.attributes.items() if self._takes_any or key not in _INERT}
+        for name, group in self._groups.items():
+            settings[name] = group(**{key: settings.pop(key) for key in group._fields if key in settings})
+        result = self.function(*([call] if self._takes_call else []), *arguments, **settings)
         results = result if isinstance(result, tuple) else (result,)
-        if inputs and self._takes(0, Wide):
+        if inputs and self.takes(0, Wide):
             return [value.astype(inputs[0].dtype) for value in results]
         return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
 
-    def _takes(self, place: int, hint: Any) -> bool:
-        return self._inputs[min(place, len(self._inputs) - 1)].annotation in (hint, hint | None)
-
     def _argument(self, call: Call, place: int, value: Any) -> Any:
-        if value is None or self._takes(place, Any):
+        if value is None or self.takes(place, Any):
             return value
-        if isinstance(value, list) != self._takes(place, list[Value]):
+        if isinstance(value, list) != self.takes(place, list[Value]):
             raise TypeError(f"input {place} must {'not ' * isinstance(value, list)}be a sequence")
-        if self._takes(place, Wide):
+        if self.takes(place, Wide):
             return widened(call.tensor(value))
-        if self._takes(place, Tensor) or self.takes_fixed(place):
+        if self.takes(place, Tensor) or self.takes(place, Fixed):
             return call.tensor(value)
-        return next((read(known(value)) for hint, read in _SETTINGS if self._takes(place, hint)), value)
+        return next((read(known(value)) for hint, read in _SETTINGS if self.takes(place, hint)), value)
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*ops: str, check: Callable[[Node], Iterator[str]] | None = None) -> Callable[[Function], Function]:
-    """`check` names what else the converter cannot do for a node."""
-
+def converts(*ops: str, check: Check | None = None) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         CONVERTERS.update(dict.fromkeys(ops, Converter(function, check)))
         return function
 
     return register
+
+
+def formulas(*kinds: Any, **functions: Callable[..., Any]) -> None:
+    """Registers ops of one expression each, whose inputs are of these kinds. The last kind repeats."""
+    CONVERTERS.update({op: Converter(function, kinds=kinds) for op, function in functions.items()})
 
 
 def widened(x: Any) -> Any:

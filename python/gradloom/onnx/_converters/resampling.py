@@ -1,4 +1,4 @@
-"""Resize, whose positions and weights are worked out with NumPy, and grids, whose positions are a tensor."""
+"""Reading between pixels. Resize works out its positions with NumPy; the other ops get theirs from a tensor."""
 
 import itertools
 import math
@@ -10,8 +10,10 @@ import numpy as np
 from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
+from .._program import Node
 from .._values import is_float
-from .registry import Ints, Wide, axis_of, converts
+from .registry import Call, Ints, Wide, axis_of, converts
+from .windows import Window
 
 Transformation = Literal[
     "half_pixel",
@@ -59,9 +61,8 @@ def resize(
     if not ((counts >= 1) & (counts <= _MAX_RESIZED)).all():
         raise ValueError(f"cannot resize shape {x.shape} to {counts.tolist()}; a size must be from 1 to {_MAX_RESIZED}")
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    regions = (
-        np.reshape([*map(_intended, roi)], (2, -1)).T.tolist() if crops and roi is not None else [(0, 1)] * len(chosen)
-    )
+    bounds = [*map(_intended, roi)] if crops and roi is not None else np.repeat([0, 1], len(chosen))
+    regions = np.reshape(bounds, (2, -1)).T.tolist()
     y, outside = x, np.zeros((), bool)
     for axis, factor, count, (start, end) in zip(chosen, factors, counts.astype(int), regions, strict=True):
         size, trailing = x.shape[axis], [1] * (x.ndim - 1 - axis)
@@ -194,3 +195,71 @@ def _brought_inside(position: Tensor, size: int, margin: float, padding_mode: st
         reflected = width - abs((position + margin) % (2 * width) - width) - margin
         position = gl.where((position < 0) | (position > size - 1), reflected, position)  # Others are not rounded.
     return position if padding_mode == "zeros" else gl.clip(position, 0, size - 1)
+
+
+def _roi_align_problem(node: Node) -> str | None:
+    """The number of samples would depend on each box."""
+    return "RoiAlign attribute sampling_ratio=0" if node.attributes.get("sampling_ratio", 0) < 1 else None
+
+
+@converts("RoiAlign", check=_roi_align_problem)
+def roi_align(
+    call: Call,
+    x: Wide,
+    boxes: Tensor,
+    images: Tensor,
+    *,
+    sampling_ratio: int,
+    coordinate_transformation_mode: Literal["", "half_pixel", "output_half_pixel"] = "",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    default = "half_pixel" if call.node.opset >= 16 else "output_half_pixel"
+    is_centered = (coordinate_transformation_mode or default) == "half_pixel"
+    (_, channels, height, width), corners = x.shape, boxes.astype("float32") * spatial_scale - 0.5 * is_centered
+    neighbors = []
+    for side, size, bins in ((1, height, output_height), (0, width, output_width)):
+        start, extent = corners[:, side, None], corners[:, side + 2, None] - corners[:, side, None]
+        steps = (np.arange(bins * sampling_ratio, dtype=np.float32) + 0.5) / (bins * sampling_ratio)
+        position = start + (extent if is_centered else gl.maximum(extent, 1)) * steps
+        is_near, position = (position >= -1) & (position <= size), gl.clip(position, 0, size - 1)
+        below, part = position.astype("int64"), position - gl.floor(position)
+        neighbors.append([(below, (1 - part) * is_near), (gl.minimum(below + 1, size - 1), part * is_near)])
+    pixels = gl.moveaxis(x, 1, -1).reshape(-1, channels)
+    terms = [
+        gl.take(pixels, (images[:, None, None] * height + row[:, :, None]) * width + column[:, None], 0)
+        * (row_weight[:, :, None] * column_weight[:, None])[..., None]
+        for (row, row_weight), (column, column_weight) in itertools.product(*neighbors)
+    ]
+    grid = output_height, sampling_ratio, output_width, sampling_ratio
+    samples = gl.stack(terms).reshape(4, len(boxes), grid, channels)
+    pooled = samples.sum(0).mean((2, 4)) if mode == "avg" else samples.max((0, 3, 5))
+    return gl.moveaxis(pooled, -1, 1)
+
+
+@converts("DeformConv")
+def deformable_conv(
+    x: Wide,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    window: Window,
+    group: int = 1,
+    offset_group: int = 1,
+) -> Tensor:
+    kernel, sizes, counts = weight.shape[2:], x.shape[2:], offsets.shape[2:]
+    rank, taps, area, sets = len(sizes), math.prod(kernel), math.prod(counts), len(x) * offset_group
+    shifts, positions = offsets.astype("float32").reshape(sets, taps, rank, area), []
+    for axis, slide in enumerate(window.slides(sizes, kernel)):
+        regular = slide.places(counts[axis])[np.indices(counts)[axis].ravel(), np.indices(kernel)[axis].reshape(-1, 1)]
+        positions.append(gl.flatten(shifts[:, :, axis] + regular.astype(np.float32), 1))
+    patches = sampled(x.reshape(sets, -1, sizes), positions)
+    if mask is not None:
+        patches = patches * mask.reshape(sets, 1, taps * area)
+    y = weight.reshape(group, len(weight) // group, -1) @ patches.reshape(len(x), group, -1, area)
+    y = y.reshape(len(x), len(weight), counts)
+    return y if bias is None else y + bias.reshape(-1, [1] * rank)

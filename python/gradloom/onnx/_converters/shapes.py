@@ -2,37 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from ... import _ops as gl
-from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import Value, is_float
-from .registry import Call, Ints, along, axis_of, converts
+from .registry import Call, Ints, along, axis_of, converts, formulas
 
-
-@converts("Identity")
-def identity(x: Any) -> Any:
-    return x
-
-
-@converts("Apply")
-def apply(*inputs: Tensor, function: Callable[..., Tensor]) -> Tensor:
-    """Not an ONNX op: it lays out a module's parameters as the file's nodes take them."""
-    return function(*inputs)
-
-
-@converts("Shape")
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], np.int64)
-
-
-@converts("Size")
-def size_of(x: Value) -> Array:
-    return np.array(x.size, np.int64)
+formulas(Any, Identity=lambda x: x)
+formulas(
+    Value,
+    Ints,
+    Expand=lambda call, x, shape: call.alike(x)[0].broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
+    Shape=lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    Size=lambda x: np.array(x.size, np.int64),
+    Squeeze=lambda call, x, axes=None: call.alike(x)[0].squeeze(x, None if axes is None else tuple(axes)),
+    Transpose=lambda x, *, perm=None: x.T if perm is None else x.transpose(perm),
+    Unsqueeze=lambda call, x, axes: call.alike(x)[0].expand_dims(x, tuple(axes)),
+)
+formulas(Tensor, Ints, Tile=lambda x, repeats: gl.tile(x, repeats))
+formulas(Tensor, int, Trilu=lambda x, k=0, *, upper=1: gl.triu(x, k) if upper else gl.tril(x, k))
+# Not an ONNX op: it lays out a module's parameters as the file's nodes take them.
+formulas(Tensor, Apply=lambda *inputs, function: function(*inputs))
 
 
 @converts("Reshape")
@@ -44,31 +37,6 @@ def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
 def flatten(x: Value, *, axis: int = 1) -> Value:
     first = axis if axis == x.ndim else axis_of(x, axis)
     return x.reshape(math.prod(x.shape[:first]), math.prod(x.shape[first:]))
-
-
-@converts("Squeeze")
-def squeeze(call: Call, x: Value, axes: Ints | None = None) -> Any:
-    return call.alike(x)[0].squeeze(x, None if axes is None else tuple(axes))
-
-
-@converts("Unsqueeze")
-def unsqueeze(call: Call, x: Value, axes: Ints) -> Any:
-    return call.alike(x)[0].expand_dims(x, tuple(axes))
-
-
-@converts("Transpose")
-def transpose(x: Value, *, perm: Ints | None = None) -> Value:
-    return x.T if perm is None else x.transpose(perm)
-
-
-@converts("Expand")
-def expand(call: Call, x: Value, shape: Ints) -> Any:
-    return call.alike(x)[0].broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
-
-
-@converts("Tile")
-def tile(x: Tensor, repeats: Ints) -> Tensor:
-    return gl.tile(x, repeats)
 
 
 @converts("Concat")
@@ -84,9 +52,7 @@ def pieces_of(x: Value, sizes: Ints, axis: int) -> list[Value]:
 
 
 @converts("Split")
-def split(
-    call: Call, x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
-) -> tuple[Value, ...]:
+def split(call: Call, x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None) -> Any:
     if split is None:
         size, count = x.shape[axis_of(x, axis)], len(call.node.outputs)
         if num_outputs not in (None, count):
@@ -97,26 +63,21 @@ def split(
 
 
 @converts("Slice")
-def take_slice(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Value:
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+def take_slice(x: Value, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Value:
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Going backwards, ONNX clamps a start before the front to the first element, where Python gives nothing.
         x = along(x, axis, slice(max(start, -x.shape[axis_of(x, axis)]), end, step))
     return x
 
 
+Padding = Literal["constant", "reflect", "edge", "wrap"]
+
+
 @converts("Pad")
-def pad(
-    x: Tensor,
-    pads: Ints,
-    value: Value | None = None,
-    axes: Ints | None = None,
-    *,
-    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
-) -> Tensor:
+def pad(x: Tensor, pads: Ints, value: Value | None = None, axes: Ints = (), *, mode: Padding = "constant") -> Tensor:
     widths = np.zeros((x.ndim, 2), np.int64)
-    widths[slice(None) if axes is None else axes] = np.reshape(pads, (2, -1)).T
+    widths[list(axes) if axes else slice(None)] = np.reshape(pads, (2, -1)).T
     if mode != "constant":  # Cropping comes first.
         return gl.pad(gl.pad(x, np.minimum(widths, 0)), np.maximum(widths, 0), mode)
     if value is None or value.size == 0:
@@ -124,11 +85,6 @@ def pad(
     if isinstance(value, np.ndarray):
         return gl.pad(x, widths, constant_values=float(value.item()) if is_float(value) else value.item())
     return gl.where(gl.pad(gl.ones_like(x, "bool"), widths), gl.pad(x, widths), value.reshape(()))
-
-
-@converts("Trilu")
-def triangle(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
-    return gl.triu(x, k) if upper else gl.tril(x, k)
 
 
 @converts("DepthToSpace")

@@ -74,28 +74,16 @@ def _whole_division(formula: Formula) -> Formula:
     return guarded
 
 
-_LOGIC: dict[str, Formula] = {
-    "logical_not": _op("Not"),
-    "logical_and": _op("And"),
-    "logical_or": _op("Or"),
-    "logical_xor": _op("Xor"),
-}
+_LOGIC = {f"logical_{op.lower()}": _op(op) for op in ("Not", "And", "Or", "Xor")}
 _COMPARISONS: dict[str, Formula] = {
-    "equal": _op("Equal"),
+    **{op.lower(): _op(op) for op in ("Equal", "Less", "Greater")},
+    **{f"{op.lower()}_equal": _op(f"{op}OrEqual") for op in ("Less", "Greater")},
     "not_equal": lambda w, a, b: w("Not", w("Equal", a, b)),
-    "less": _op("Less"),
-    "less_equal": _op("LessOrEqual"),
-    "greater": _op("Greater"),
-    "greater_equal": _op("GreaterOrEqual"),
 }
 _EITHER: dict[str, Formula] = {
     **_COMPARISONS,
     **{name: _op(name.title()) for name in ("abs", "sign", "add", "pow", "where")},
-    "negative": _op("Neg"),
-    "subtract": _op("Sub"),
-    "multiply": _op("Mul"),
-    "maximum": _op("Max"),
-    "minimum": _op("Min"),
+    **{name: _op(name[:3].title()) for name in ("negative", "subtract", "multiply", "maximum", "minimum")},
 }
 _REAL: dict[str, Formula] = {
     **_EITHER,
@@ -120,9 +108,7 @@ _WHOLE: dict[str, Formula] = {
     "relu": lambda w, x: w("Max", x, 0),
     "floor_divide": _whole_division(_whole_floor_divide),
     "remainder": _whole_division(_op("Mod")),
-    "bitwise_and": _op("BitwiseAnd"),
-    "bitwise_or": _op("BitwiseOr"),
-    "bitwise_xor": _op("BitwiseXor"),
+    **{f"bitwise_{op.lower()}": _op(f"Bitwise{op}") for op in ("And", "Or", "Xor")},
 }
 ELEMENTWISE = {"cast", *_LOGIC, *_REAL, *_WHOLE}
 

@@ -1,11 +1,12 @@
 """Turning a graph into a ModelProto, and writing it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, TypeVar
 
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ..._files import replacing
 from ..._frontend import Graph
@@ -14,6 +15,8 @@ from .._values import UnsupportedError
 from .batch import FixedBatchError, batch_places, operands
 from .primitives import RULES
 from .writer import Handle, Writer
+
+T = TypeVar("T")
 
 _OPSET, _IR_VERSION = 19, 9
 _MAX_INLINE_BYTES = 2**31 - 2**27  # A protobuf holds 2 GiB, and the nodes need some of it.
@@ -55,7 +58,8 @@ def save(
 
 def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
     outputs = graph._handle.outputs
-    nodes = _needed(graph._handle.nodes(), outputs)
+    output_ids = {node.id for node in outputs}
+    nodes = _needed(graph._handle.nodes(), set(output_ids), lambda node: ([x.id for x in operands(node)], [node.id]))
     if refused := sorted({node.op for node in nodes} - RULES.keys() - {"input", "param"}):
         raise UnsupportedError("save: ONNX has no form for " + ", ".join(op + _HINTS.get(op, "") for op in refused))
     inputs = sorted((node for node in nodes if node.op == "input"), key=lambda node: node.id)
@@ -69,7 +73,6 @@ def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
     # The interface gets its names first, so that nothing else takes them.
     writer.names.update((node.id, writer.unique(node.name or "input")) for node in inputs)
     output_names = [writer.unique(node.name if node.name and node.inputs else "output") for node in outputs]
-    output_ids = {node.id for node in outputs}
     parameters = [node for node in nodes if node.op == "param"]
     writer.names.update((node.id, writer.unique(node.name or "parameter")) for node in parameters)
     for node in nodes:
@@ -88,27 +91,19 @@ def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
     model = ModelProto(ir_version=_IR_VERSION, producer_name="gradloom", producer_version=__version__)
     model.opset_import.append(helper.make_opsetid("", _OPSET))
     model.graph.name = "gradloom"
-    model.graph.node.extend(_without_unused(writer.nodes, output_names))
+    model.graph.node.extend(_needed(writer.nodes, set(output_names), lambda node: (node.input, node.output)))
     model.graph.input.extend(_declared(writer, node, writer.names[node.id]) for node in inputs)
     model.graph.output.extend(_declared(writer, node, name) for node, name in zip(outputs, output_names, strict=True))
     model.graph.initializer.extend(numpy_helper.from_array(node.read(), writer.names[node.id]) for node in parameters)
     return model
 
 
-def _needed(nodes: list[Handle], outputs: list[Handle]) -> list[Handle]:
-    wanted = {node.id for node in outputs}
-    for node in reversed(nodes):
-        if node.id in wanted:
-            wanted.update(operand.id for operand in operands(node))
-    return [node for node in nodes if node.id in wanted]
-
-
-def _without_unused(nodes: list[NodeProto], outputs: list[str]) -> list[NodeProto]:
-    wanted = set(outputs)
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            wanted.update(node.input)
-    return [node for node in nodes if not wanted.isdisjoint(node.output)]
+def _needed(nodes: list[T], wanted: set[Any], ends: Callable[[T], tuple[Iterable[Any], Iterable[Any]]]) -> list[T]:
+    """The nodes that `wanted` depends on. `ends` gives what a node reads and what it makes."""
+    for reads, makes in map(ends, reversed(nodes)):
+        if not wanted.isdisjoint(makes):
+            wanted.update(reads)
+    return [node for node in nodes if not wanted.isdisjoint(ends(node)[1])]
 
 
 def _declared(writer: Writer, node: Handle, name: str) -> ValueInfoProto:

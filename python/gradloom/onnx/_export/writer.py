@@ -63,9 +63,8 @@ class Writer:
         if node.id not in self.places:
             return self.number(sizes)
         axis = self.places[node.id].axis
-        return self(
-            "Concat", *filter(None, (sizes[:axis], self.extent(node, axis, sizes[axis]), sizes[axis + 1 :])), axis=0
-        )
+        parts = sizes[:axis], self.extent(node, axis, sizes[axis]), sizes[axis + 1 :]
+        return self("Concat", *filter(None, parts), axis=0)
 
     def extent(self, node: Handle, axis: int, size: int) -> str:
         """A size or position along an axis of `node`, as a list of one. It grows with the batch if that lies there."""
