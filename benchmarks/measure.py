@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import platform
 import re
@@ -9,11 +10,13 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 # Long enough for a library's idle threads to stop spinning, so that they do not slow the next one.
 SETTLE_SECONDS = 0.15
+
+Row = tuple[str, str, str]  # What is measured, its value and its target.
 
 
 def cores() -> int:
@@ -83,3 +86,18 @@ class Table:
     def row(self, cells: Sequence[str]) -> None:
         padded = (cell.ljust(width) for cell, width in zip(cells, self._widths, strict=True))
         print(f"| {' | '.join(padded)} |", flush=True)
+
+
+def run_parts(module: str, description: str, functions: Sequence[Callable[[], Iterable[Row]]]) -> None:
+    """The command line of a benchmark whose parts each give rows of one table."""
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
+    print(f"{processor()}, {cores()} cores\n")
+    table = Table({"Measure": 54, "Value": 15, "Target": 13})
+    for name in chosen:
+        for row in parts[name]():
+            table.row(row)

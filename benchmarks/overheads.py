@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -14,9 +13,8 @@ import gradloom as gl
 import numpy as np
 
 from . import gradloom_side, measure
+from .measure import Row
 from .workloads import WORKLOADS
-
-Row = tuple[str, str, str]  # What is measured, its value and its target.
 
 _FIRST_STEP = """
 import time
@@ -98,17 +96,7 @@ def idling() -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (startup, calls, planning, scaling, crowding, idling)}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.overheads", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
-    print(f"{measure.processor()}, {measure.cores()} cores\n")
-    table = measure.Table({"Measure": 54, "Value": 15, "Target": 13})
-    for name in chosen:
-        for row in parts[name]():
-            table.row(row)
+    measure.run_parts("benchmarks.overheads", __doc__, [startup, calls, planning, scaling, crowding, idling])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@
 #include "gradloom/ops/norms.h"
 #include "gradloom/ops/pooling.h"
 #include "gradloom/ops/reductions.h"
+#include "gradloom/ops/registry.h"
 #include "gradloom/ops/resize.h"
 #include "gradloom/ops/rows.h"
 #include "gradloom/ops/sources.h"

@@ -96,6 +96,57 @@ TEST_CASE("a chain of any length needs two buffers") {
   CHECK(make_plan({x.context(), {x}}, x.context()->backend().target()).arena_bytes == 2 * 4096);
 }
 
+// Counts the bytes that a context holds.
+class CountingBackend final : public Backend {
+ public:
+  std::string name() const override { return inner_->name(); }
+  const Target& target() const override { return inner_->target(); }
+  std::unique_ptr<Executable> prepare(const Plan& plan) override { return inner_->prepare(plan); }
+  std::shared_ptr<Buffer> allocate(int64_t bytes) override {
+    const std::shared_ptr<Buffer> buffer = inner_->allocate(bytes);
+    *held += bytes;
+    return {buffer.get(), [buffer, bytes, held = held](Buffer*) { *held -= bytes; }};
+  }
+
+  std::shared_ptr<int64_t> held = std::make_shared<int64_t>();
+
+ private:
+  std::shared_ptr<Backend> inner_ = make_cpu_backend({.threads = 1});
+};
+
+TEST_CASE("graphs of many shapes share one arena and one copy of the packed weights") {
+  const auto backend = std::make_shared<CountingBackend>();
+  const ContextPtr context = Context::create(backend);
+  const Tensor x = random_leaf(context, kInput, {200, 96}), weight = random_leaf(context, kParam, {96, 96});
+  const int64_t leaves = *backend->held;
+  std::vector<std::shared_ptr<Runner>> runners;
+  for (int64_t rows = 100; rows <= 200; rows += 20)
+    runners.emplace_back(Runner::create({context, {linear(slice(x, 0, 0, rows), weight)}}))->run();
+  const Plan& largest = runners.back()->plan();
+  CHECK(largest.persistent_bytes >= 96 * 96 * 4);
+  CHECK(*backend->held - leaves == largest.arena_bytes + largest.persistent_bytes);
+  runners.pop_back();
+  runners.front()->run();
+  CHECK(*backend->held - leaves == runners.front()->plan().arena_bytes + runners.front()->plan().persistent_bytes);
+  runners.clear();
+  CHECK(*backend->held == leaves);
+}
+
+TEST_CASE("a change reruns only the setup that depends on it, and constant memory never counts as changed") {
+  const ContextPtr context = cpu_context();
+  float borrowed = 2;
+  const auto memory = std::make_shared<HostBuffer>(reinterpret_cast<std::byte*>(&borrowed), 4, nullptr);
+  const Tensor fixed =
+      leaf_over(context, kConstant, Storage::adopt(*context, DType::Float32, Layout::row_major({1}), memory, true));
+  const Tensor x = leaf_of(context, kInput, {2}, {1, 1}), weight = leaf_of(context, kParam, {2}, {3, 3});
+  const auto runner = Runner::create({context, {x * (fixed * fixed), x * (weight * weight)}});
+  CHECK(run(*runner) == std::vector<Values>{{4, 4}, {9, 9}});
+  // Behind the context's back, so that a rerun would show.
+  borrowed = 100;
+  weight.storage().clear();
+  CHECK(run(*runner) == std::vector<Values>{{4, 4}, {0, 0}});
+}
+
 TEST_CASE("an output survives the steps after it and the next run") {
   for (const ContextPtr& context : {reference_context(), cpu_context()}) {
     const Tensor y = leaf_of(context, kInput, {2}, {1, 2}) * 2.0;

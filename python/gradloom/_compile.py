@@ -18,6 +18,8 @@ from ._traces import Traces, Watch
 if TYPE_CHECKING:
     from .optim import Optimizer
 
+_IDLE_INPUT_BYTES = 8 << 20
+
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Tuples, lists and dicts like `tree`, with `function` of all that they hold."""
@@ -70,6 +72,7 @@ def _filled(tree: Any, values: Any) -> Any:
 class _Entry(NamedTuple):
     graph: Graph
     inputs: list[Tensor]
+    input_bytes: int
     output_count: int
     result: Any
 
@@ -83,6 +86,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._context, self._optimizer = function, ctx, optimizer
         self._entries: Traces[_Entry] = Traces([function], max_graphs)
+        self._latest = -1
         self._lock = threading.RLock()
 
     @property
@@ -117,7 +121,20 @@ class Compiled:
             if entry.graph.context._handle.closed:
                 self._entries.clear()
                 entry = self._entries.get(signature, trace)
+            if id(entry) != self._latest:
+                self._latest = id(entry)
+                self._free_idle_inputs()
             return entry
+
+    def _free_idle_inputs(self) -> None:
+        """Every call feeds all inputs, so those of the graphs that ran long ago need no memory."""
+        idle_bytes = 0
+        for entry in reversed(self._entries.values()[:-1]):
+            if (
+                idle_bytes := idle_bytes + entry.input_bytes
+            ) > _IDLE_INPUT_BYTES and not entry.graph.context._handle.closed:
+                for tensor in entry.inputs:
+                    tensor._handle.discard()
 
     def _trace_where_it_fits(self, call: Any, arrays: list[Array], watch: Watch) -> _Entry:
         """Only tracing shows which context the function's own tensors are in."""
@@ -156,7 +173,7 @@ class Compiled:
         # A model that is frozen whole after some steps stands still. One that starts so is a mistake, and is refused.
         if self._optimizer is not None and (not self.graphs or any(node.trainable for node in nodes)):
             graph = graph.backward(outputs[0]).optimize(self._optimizer)
-        return _Entry(graph, inputs, len(outputs), result)
+        return _Entry(graph, inputs, sum(x.size * x.dtype.itemsize for x in inputs), len(outputs), result)
 
 
 def _read(value: object) -> object:

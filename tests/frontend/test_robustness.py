@@ -4,13 +4,13 @@ import concurrent.futures
 import copy
 import os
 import pickle
-import subprocess
 import sys
 import threading
 
 import gradloom as gl
 import numpy as np
 import pytest
+from support.scripts import run_script
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -18,13 +18,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.fixture(params=["reference", "cpu"])
 def ctx(request):
     return gl.Context(request.param, threads=2)
-
-
-def run_script(script):
-    source = f"import numpy as np, gradloom as gl\n{script}"
-    finished = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=300)
-    assert (finished.returncode, finished.stderr) == (0, "")
-    return finished.stdout.split()
 
 
 def test_tensors_of_two_contexts_do_not_mix(ctx):

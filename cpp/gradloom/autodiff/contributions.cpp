@@ -5,6 +5,7 @@
 
 #include "gradloom/ops/assembly.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/indexing.h"
 #include "gradloom/ops/matmul.h"
 #include "gradloom/ops/views.h"
 
@@ -14,38 +15,122 @@ namespace {
 // Joining copies both factors, which pays while they are thinner than this.
 constexpr int64_t kShallowProduct = 256;
 
-// Replaces assemblies along one axis by a single one, as far as their pieces do not overlap.
-Tensors merge_assemblies(const Tensors& terms) {
-  Tensors rest;
-  std::map<int64_t, Tensor> pieces;
-  int64_t axis = -1;
-  for (const Tensor& term : terms) {
-    if (term.made_by(kAssemble) && term.inputs().size() == 1 && term.input(0).count() > 0) {
-      if (axis < 0) axis = term.attrs().one("axis");
-      const int64_t start = term.attrs().one("starts"), size = term.input(0).size(axis);
-      const auto next = pieces.lower_bound(start);
-      const bool same_axis = term.attrs().one("axis") == axis;
-      if (same_axis && next != pieces.end() && next->first == start && next->second.size(axis) == size) {
-        next->second = next->second + term.input(0);
-        continue;
-      }
-      if (same_axis && (next == pieces.end() || start + size <= next->first) &&
-          (next == pieces.begin() || std::prev(next)->first + std::prev(next)->second.size(axis) <= start)) {
-        pieces[start] = term.input(0);
-        continue;
-      }
+// How many views, casts and slices are looked through. It also bounds the recursion.
+constexpr int kMostNesting = 8;
+
+Tensor total_of(const Tensors& contributions, int depth);
+
+// Replaces the terms that share a key by what `merge` makes of them, after all others. An empty key shares nothing.
+template <class Key, class Merge>
+Tensors merge_groups(const Tensors& terms, const Key& key_of, const Merge& merge) {
+  std::vector<Ints> keys;
+  std::map<Ints, Tensors> groups;
+  for (const Tensor& term : terms) groups[keys.emplace_back(key_of(term))].push_back(term);
+  groups.erase(Ints());
+  Tensors merged;
+  for (size_t i = 0; i < terms.size(); ++i) {
+    if (keys[i].empty()) merged.push_back(terms[i]);
+  }
+  for (const auto& [key, group] : groups)
+    std::ranges::copy(group.size() > 1 ? merge(group) : group, std::back_inserter(merged));
+  return merged;
+}
+
+bool is_placed_piece(const Tensor& term) {
+  return term.made_by(kAssemble) && term.inputs().size() == 1 && term.input(0).count() > 0;
+}
+
+bool is_wrapper(const Tensor& term) { return term.made_by(kReshape) || term.made_by(kPermute) || term.made_by(kCast); }
+
+bool wraps_mostly_zeros(const Tensor& term) {
+  const Tensor* inner = &term;
+  for (int depth = 0; depth < kMostNesting && is_wrapper(*inner); ++depth) inner = &inner->input(0);
+  return inner != &term && (is_placed_piece(*inner) || inner->made_by(kScatterAdd));
+}
+
+// Terms that are mostly zeros are added up before they are reshaped, permuted or cast in the same way.
+Tensors merge_wrapped(const Tensors& terms, int depth) {
+  const auto key_of = [](const Tensor& term) {
+    if (!wraps_mostly_zeros(term)) return Ints();
+    Ints key{term.made_by(kReshape), term.made_by(kPermute), static_cast<int64_t>(term.input(0).dtype()),
+             term.input(0).rank()};
+    key.insert(key.end(), term.input(0).shape());
+    key.insert(key.end(), term.attrs().bits());
+    return key;
+  };
+  return merge_groups(terms, key_of, [depth](const Tensors& group) {
+    Tensors inner;
+    for (const Tensor& term : group) inner.push_back(term.input(0));
+    const Tensor total = astype(total_of(inner, depth + 1), group[0].dtype());
+    return Tensors{group[0].made_by(kCast) ? total : apply_op(group[0].op(), {total}, group[0].attrs())};
+  });
+}
+
+// Pieces by their start, which do not overlap. Those that have the same place are still to be added.
+using Layer = std::map<int64_t, Tensors>;
+
+bool try_to_place(Layer& layer, const Tensor& piece, int64_t axis, int64_t start) {
+  const auto end_of = [&](Layer::iterator entry) { return entry->first + entry->second[0].size(axis); };
+  const int64_t end = start + piece.size(axis);
+  const auto next = layer.lower_bound(start);
+  const bool has_same_place = next != layer.end() && next->first == start && end_of(next) == end;
+  const bool is_free =
+      (next == layer.end() || end <= next->first) && (next == layer.begin() || end_of(std::prev(next)) <= start);
+  if (has_same_place || is_free) layer[start].push_back(piece);
+  return has_same_place || is_free;
+}
+
+// The gradients of slices along one axis become about as many assemblies as there are slices over any one element.
+Tensors merge_assemblies(const Tensors& terms, int depth) {
+  const auto key_of = [](const Tensor& term) {
+    return is_placed_piece(term) ? Ints{term.attrs().one("axis")} : Ints();
+  };
+  return merge_groups(terms, key_of, [depth](const Tensors& group) {
+    const int64_t axis = group[0].attrs().one("axis");
+    std::vector<Layer> layers;
+    for (const Tensor& term : group) {
+      const auto takes_it = [&](Layer& layer) {
+        return try_to_place(layer, term.input(0), axis, term.attrs().list("starts")[0]);
+      };
+      if (std::ranges::none_of(layers, takes_it)) takes_it(layers.emplace_back());
     }
-    rest.push_back(term);
-  }
-  if (pieces.empty()) return rest;
-  Ints starts;
-  Tensors ordered;
-  for (const auto& [start, piece] : pieces) {
-    starts.push_back(start);
-    ordered.push_back(piece);
-  }
-  rest.push_back(assemble(ordered, axis, starts, terms[0].size(axis)));
-  return rest;
+    Tensors assemblies;
+    for (const Layer& layer : layers) {
+      Ints starts;
+      Tensors pieces;
+      for (const auto& [start, same_place] : layer) {
+        starts.push_back(start);
+        pieces.push_back(astype(total_of(same_place, depth + 1), group[0].dtype()));
+      }
+      assemblies.push_back(assemble(pieces, axis, starts, group[0].size(axis)));
+    }
+    return assemblies;
+  });
+}
+
+// Whether the indices are a column that is repeated over the other two axes, as a lookup of rows has them.
+bool picks_rows(const Tensor& scatter) {
+  const Tensor& indices = scatter.input(1);
+  return indices.made_by(kBroadcast) && indices.input(0).shape() == Shape{indices.size(1), 1};
+}
+
+// The gradients of many lookups in one table become one scatter.
+Tensors merge_scatters(const Tensors& terms) {
+  const auto key_of = [](const Tensor& term) {
+    return term.made_by(kScatterAdd) ? Ints{term.attrs().flag("wraps"), term.attrs().flag("rechecks"), picks_rows(term)}
+                                     : Ints();
+  };
+  return merge_groups(terms, key_of, [](const Tensors& group) {
+    const bool as_rows = picks_rows(group[0]);
+    Tensors updates, indices;
+    for (const Tensor& term : group) {
+      updates.push_back(term.input(0));
+      indices.push_back(as_rows ? term.input(1).input(0) : term.input(1));
+    }
+    const Tensor all = concat(updates, 1);
+    return Tensors{
+        apply_op(kScatterAdd, {all, broadcast_to(concat(indices, as_rows ? 0 : 1), all.shape())}, group[0].attrs())};
+  });
 }
 
 // The sum of a[i] @ b[i] is one product of all a and all b, joined along the axis that is summed over.
@@ -68,15 +153,28 @@ Tensors merge_products(const Tensors& terms, bool as_transposed) {
   return rest;
 }
 
+// In float32, if there is anything left to add.
+Tensor total_of(const Tensors& contributions, int depth) {
+  if (contributions.size() == 1) return contributions[0];
+  Tensors terms = contributions;
+  const auto take_if_fewer = [&](Tensors merged) {
+    if (merged.size() < terms.size()) terms = std::move(merged);
+  };
+  if (depth < kMostNesting) {
+    take_if_fewer(merge_wrapped(terms, depth));
+    take_if_fewer(merge_scatters(terms));
+    terms = merge_assemblies(terms, depth);
+  }
+  terms = merge_products(merge_products(terms, false), true);
+  Tensor total = terms.size() > 1 ? as_float32(terms[0]) : terms[0];
+  for (size_t i = 1; i < terms.size(); ++i) total = total + terms[i];
+  return total;
+}
+
 }  // namespace
 
 Tensor sum_contributions(const Tensors& contributions) {
-  if (contributions.size() == 1) return contributions[0];
-  const Tensors terms = merge_products(merge_products(merge_assemblies(contributions), false), true);
-  Tensor total = terms[0];
-  if (terms.size() > 2) total = as_float32(total);
-  for (size_t i = 1; i < terms.size(); ++i) total = total + terms[i];
-  return astype(total, terms[0].dtype());
+  return astype(total_of(contributions, 0), contributions[0].dtype());
 }
 
 }  // namespace gradloom

@@ -16,17 +16,20 @@
 namespace gradloom {
 namespace {
 
-// Marks what grad() returned. Gradient rules compare and sort, so a second derivative that finds only such ops in its
-// way is zero, and not the caller's mistake.
-const OpDef kGradientResult{
-    .name = "gradient", .kind = OpKind::Identity, .infer = same_type, .gradient = [](const Tensor&, const Tensor& g) {
-      return Tensors{g};
-    }};
-
 void check_scalar(std::string_view op, const Tensor& loss) {
   if (!is_float(loss.dtype()))
     fail<TypeError>(op, ": needs a float, and ", loss, " is the result of ", op_name(loss), ", which has no gradient");
   if (loss.count() != 1) fail(op, ": needs a tensor of one element, not ", loss, "; reduce it with sum or mean");
+}
+
+Tensors joint_gradient(const Tensor& node, const Tensor& at_first, const std::vector<Tensors>& at_outputs) {
+  const Tensors outputs = outputs_of(node);
+  Tensors incoming(outputs.size());
+  incoming[0] = at_first;
+  for (size_t i = 1; i < at_outputs.size(); ++i) {
+    if (!at_outputs[i].empty()) incoming[i] = sum_contributions(at_outputs[i]);
+  }
+  return node.op().joint_gradient(outputs, incoming);
 }
 
 // The gradients of those `wanted` tensors that the scalar at the end of `order` depends on.
@@ -34,20 +37,31 @@ std::unordered_map<const Node*, Tensor> propagate(const Tensors& order, const No
   NodeSet varying = wanted;
   const auto varies = [&](const Tensor& tensor) { return varying.contains(tensor.node()); };
   for (const Tensor& tensor : order) {
-    if (is_float(tensor.dtype()) && !tensor.op().stops_gradient && std::ranges::any_of(tensor.inputs(), varies))
+    const Tensor& node = tensor.made_by(kOutput) ? tensor.input(0) : tensor;
+    if (is_float(tensor.dtype()) && !node.op().stops_gradient && std::ranges::any_of(node.inputs(), varies))
       varying.insert(tensor.node());
   }
   std::unordered_map<const Node*, Tensor> found;
   NodeMap<Tensors> pending;
+  // For a node with several outputs, what has arrived at each. Those after the first are reached before the node is.
+  std::unordered_map<const Node*, std::vector<Tensors>> at_outputs;
   pending[order.back().node()] = {full_like(order.back(), 1)};
   for (auto tensor = order.rbegin(); tensor != order.rend(); ++tensor) {
+    const OpDef& op = tensor->op();
     const auto contributions = pending.extract(tensor->node());
-    if (!contributions) continue;
-    const Tensor incoming = sum_contributions(contributions.mapped());
-    if (wanted.contains(tensor->node())) found[tensor->node()] = incoming;
-    if (tensor->op().stops_gradient || std::ranges::none_of(tensor->inputs(), varies)) continue;
-    if (!tensor->op().gradient) fail("grad: the op ", op_name(*tensor), " has no gradient");
-    const Tensors gradients = tensor->op().gradient(*tensor, incoming);
+    if (!contributions && !at_outputs.contains(tensor->node())) continue;
+    const Tensor incoming = contributions ? sum_contributions(contributions.mapped()) : Tensor();
+    if (incoming && wanted.contains(tensor->node())) found[tensor->node()] = incoming;
+    if (op.kind == OpKind::Output) {
+      auto& arrived = at_outputs[tensor->input(0).node()];
+      arrived.resize(std::max<size_t>(arrived.size(), tensor->attrs().one("index") + 1));
+      arrived[tensor->attrs().one("index")].push_back(incoming);
+      continue;
+    }
+    if (op.stops_gradient || std::ranges::none_of(tensor->inputs(), varies)) continue;
+    if (!op.gradient && !op.joint_gradient) fail("grad: the op ", op_name(*tensor), " has no gradient");
+    const Tensors gradients =
+        op.gradient ? op.gradient(*tensor, incoming) : joint_gradient(*tensor, incoming, at_outputs[tensor->node()]);
     for (size_t i = 0; i < gradients.size(); ++i) {
       const Tensor& input = tensor->input(i);
       if (gradients[i] && varies(input))

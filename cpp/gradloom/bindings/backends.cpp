@@ -9,10 +9,6 @@ namespace {
 
 using namespace py::literals;
 
-py::object number(Scalar scalar, DType dtype) {
-  return is_float(dtype) ? py::cast(scalar.real) : py::cast(scalar.integer);
-}
-
 py::str source_of(const OpDef& op, DType operands) {
   return py::cast(is_float(operands) ? op.formula.real_source : op.formula.integer_source);
 }
@@ -35,7 +31,8 @@ py::dict instruction_to_python(const MapStep& map, const Instruction& instructio
   const auto& [kind, dtype, args, op, constant] = instruction;
   if (kind == Instruction::Kind::Load) return py::dict("op"_a = "load", "dtype"_a = dtype, "args"_a = args);
   if (kind == Instruction::Kind::Constant)
-    return py::dict("op"_a = "constant", "dtype"_a = dtype, "args"_a = args, "value"_a = number(constant, dtype));
+    return py::dict("op"_a = "constant", "dtype"_a = dtype, "args"_a = args,
+                    "value"_a = scalar_to_python(constant, dtype));
   return py::dict("op"_a = op->name, "dtype"_a = dtype, "args"_a = args,
                   "source"_a = source_of(*op, map.code[args.back()].dtype));
 }
@@ -43,18 +40,17 @@ py::dict instruction_to_python(const MapStep& map, const Instruction& instructio
 py::dict step_to_python(const Step& whole, const Plan* plan) {
   const MapStep step = whole.as<MapStep>() ? *whole.as<MapStep>() : MapStep{*whole.computation()};
   const KernelStep kernel = whole.as<KernelStep>() ? *whole.as<KernelStep>() : KernelStep();
-  py::dict attrs;
-  for (const auto& [key, values] : kernel.attrs.lists) attrs[py::cast(key)] = values;
+  const py::dict attrs = attrs_to_python(kernel.attrs, step.outputs[0].dtype);
   py::list code, results;
   for (const Instruction& instruction : step.code) code.append(instruction_to_python(step, instruction));
   for (const auto& [value, combine, neutral] : step.results) {
     const DType dtype = step.code[value].dtype;
     results.append(combine ? py::dict("value"_a = value, "combine"_a = source_of(*combine, dtype),
-                                      "neutral"_a = number(neutral, dtype))
+                                      "neutral"_a = scalar_to_python(neutral, dtype))
                            : py::dict("value"_a = value));
   }
   return py::dict("kernel"_a = kernel.op ? kernel.op->name : "map", "label"_a = whole.label(), "attrs"_a = attrs,
-                  "scalar"_a = kernel.attrs.scalar.real, "inputs"_a = operands_to_python(step.inputs, plan),
+                  "inputs"_a = operands_to_python(step.inputs, plan),
                   "outputs"_a = operands_to_python(step.outputs, plan), "code"_a = code, "results"_a = results,
                   "epilogue"_a = kernel.epilogue ? py::object(step_to_python(*kernel.epilogue, plan)) : py::none());
 }

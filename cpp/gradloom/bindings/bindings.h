@@ -59,6 +59,11 @@ py::array new_array(const TensorType& type);
 // Whether the object is a C-contiguous, aligned NumPy array of exactly this type.
 bool is_array_of(py::handle object, const TensorType& type);
 
+// A scalar becomes a float or an int, as `dtype` says.
+py::object scalar_to_python(Scalar scalar, DType dtype);
+py::dict attrs_to_python(const Attrs& attrs, DType dtype);
+Attrs attrs_from_python(const OpDef& op, const py::dict& given);
+
 // A Python object that any thread may drop.
 std::shared_ptr<py::object> hold(py::object object);
 // The buffer object of a backend written in Python, as a Buffer, and back; None if it is not one.

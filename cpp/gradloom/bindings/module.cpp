@@ -4,7 +4,7 @@ namespace gradloom::bindings {
 
 const py::dtype& numpy_dtype(DType dtype) {
   // Never freed, as the interpreter is gone by the time that statics are.
-  static std::array<py::dtype*, 8> known{};
+  static auto& known = *new std::vector<py::dtype*>(all_dtypes().size());
   py::dtype*& entry = known[static_cast<size_t>(dtype)];
   if (!entry) {
     if (dtype == DType::BFloat16) py::module_::import("ml_dtypes");

@@ -14,23 +14,31 @@ Tensor python_gradient(const std::string& name, const Tensor& value, const Tenso
       });
 }
 
-// `function` gets copies of the inputs, which it may keep, and returns an exact array.
-Tensor python_call(const Tensors& inputs, const Shape& shape, DType dtype, const py::function& function) {
-  std::vector<TensorType> types;
-  for (const Tensor& input : inputs) types.push_back(input.type());
-  const TensorType result_type{dtype, shape};
-  return host_call(inputs, result_type, [=, held = hold(function)](const std::vector<const void*>& data, void* output) {
+// `function` gets copies of the inputs, which it may keep, and returns a list of exact arrays.
+Tensors python_call(const Tensors& inputs, const std::vector<std::pair<DType, Shape>>& results,
+                    const py::function& function) {
+  std::vector<TensorType> input_types, types;
+  for (const Tensor& input : inputs) input_types.push_back(input.type());
+  for (const auto& [dtype, shape] : results) types.push_back({dtype, shape});
+  return host_call_of_several(inputs, types, [=, held = hold(function)](const auto& data, const auto& outputs) {
     const py::gil_scoped_acquire gil;
     py::tuple arrays(data.size());
     for (size_t i = 0; i < data.size(); ++i) {
-      py::array array = new_array(types[i]);
+      py::array array = new_array(input_types[i]);
       if (array.nbytes() > 0) std::memcpy(array.mutable_data(), data[i], array.nbytes());
       arrays[i] = std::move(array);
     }
-    const py::array result(call_python(*held, arrays));
-    if (!is_array_of(result, result_type)) fail("a NumPy op must return ", result_type.dtype, show(result_type.shape));
-    std::memcpy(output, result.data(), result.nbytes());
+    const py::list returned = call_python(*held, arrays);
+    for (size_t i = 0; i < types.size(); ++i) {
+      const py::array result = py::object(returned[i]);
+      if (!is_array_of(result, types[i])) fail("a NumPy op must return ", types[i].dtype, show(types[i].shape));
+      if (result.nbytes() > 0) std::memcpy(outputs[i], result.data(), result.nbytes());
+    }
   });
+}
+
+Tensors apply_by_name(std::string_view name, const Tensors& inputs, const py::dict& attrs) {
+  return apply_named(name, inputs, attrs_from_python(op_named(name), attrs));
 }
 
 // A tensor as it is, or a Python number as a literal that takes the dtype of `like` if it fits.
@@ -62,6 +70,7 @@ Tensor elementwise_beside(std::string_view name, const Tensor& like, const std::
 void bind_ops(py::module_& module) {
   py::class_<WindowOptions>(module, "WindowOptions").def(py::init<Ints, Ints, Ints, bool>());
   module.def("custom_gradient", python_gradient);
+  module.def("apply", apply_by_name);
   module.def("host_call", python_call);
   module.def("elementwise", elementwise_beside);
   module.def("operand", operand_beside);

@@ -71,12 +71,14 @@ Tensor adopt(const ContextPtr& context, std::string_view role, DType dtype, cons
   return leaf_over(context, role_named(role), Storage::adopt(*context, dtype, {shape, strides}, buffer, is_constant));
 }
 
-py::dict attrs_of(const Tensor& tensor) {
-  py::dict attrs;
-  for (const auto& [key, values] : tensor.attrs().lists) attrs[py::cast(key)] = values;
-  attrs["real"] = tensor.attrs().scalar.real;
-  attrs["integer"] = tensor.attrs().scalar.integer;
-  return attrs;
+// Each is the axis that is cut in every input, and that in the output.
+std::vector<std::pair<Ints, int64_t>> divisions_of_node(const Tensor& node) {
+  Shapes shapes;
+  for (const Tensor& input : node.inputs()) shapes.push_back(input.shape());
+  std::vector<std::pair<Ints, int64_t>> result;
+  for (const auto& [inputs, output] : divisions_of(node.op(), shapes, node.shape(), node.attrs()))
+    result.emplace_back(inputs, output);
+  return result;
 }
 
 }  // namespace
@@ -92,7 +94,8 @@ void bind_tensors(py::module_& module) {
       .def_property_readonly("dtype", [](const Tensor& self) { return numpy_dtype(self.dtype()); })
       .def_property_readonly("op", [](const Tensor& self) { return self.op().name; })
       .def_property_readonly("inputs", [](const Tensor& self) { return self.inputs(); })
-      .def_property_readonly("attrs", attrs_of)
+      .def_property_readonly("attrs", [](const Tensor& self) { return attrs_to_python(self.attrs(), self.dtype()); })
+      .def_property_readonly("divisions", divisions_of_node)
       .def_property("name", &Tensor::name, [](const Tensor& self, std::string name) { self.set_name(std::move(name)); })
       .def_property(
           "trainable", [](const Tensor& self) { return self.node()->trainable; },

@@ -1,7 +1,6 @@
 #include "gradloom/core/dtype.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -11,26 +10,55 @@
 namespace gradloom {
 namespace {
 
-struct Description {
-  std::string_view name;
-  int64_t size;
-};
+template <class Stored>
+constexpr DTypeTraits integer_traits(std::string_view name) {
+  return {
+      name, 1, sizeof(Stored),
+      [](const void* data, int64_t i) { return Scalar::of_integer(static_cast<const Stored*>(data)[i]); },
+      [](void* data, int64_t i, Scalar value) { static_cast<Stored*>(data)[i] = static_cast<Stored>(value.integer); }};
+}
 
-constexpr std::array<Description, 7> kDescriptions{
-    {{"bool", 1}, {"uint8", 1}, {"int32", 4}, {"int64", 8}, {"float16", 2}, {"bfloat16", 2}, {"float32", 4}}};
+template <class Stored, float (*kWiden)(Stored), Stored (*kNarrow)(float)>
+constexpr DTypeTraits float_traits(std::string_view name) {
+  return {name, 1, sizeof(Stored),
+          [](const void* data, int64_t i) { return Scalar::of_real(kWiden(static_cast<const Stored*>(data)[i])); },
+          [](void* data, int64_t i, Scalar value) {
+            static_cast<Stored*>(data)[i] = kNarrow(static_cast<float>(value.real));
+          }};
+}
+
+float unchanged(float value) { return value; }
+
+constexpr DTypeTraits kDTypes[] = {
+    {"bool", 1, 1,
+     [](const void* data, int64_t i) { return Scalar::of_integer(static_cast<const uint8_t*>(data)[i] != 0); },
+     [](void* data, int64_t i, Scalar value) { static_cast<uint8_t*>(data)[i] = value.real != 0; }},
+    integer_traits<uint8_t>("uint8"),
+    integer_traits<int32_t>("int32"),
+    integer_traits<int64_t>("int64"),
+    float_traits<uint16_t, from_float16, to_float16>("float16"),
+    float_traits<uint16_t, from_bfloat16, to_bfloat16>("bfloat16"),
+    float_traits<float, unchanged, unchanged>("float32"),
+};
 
 }  // namespace
 
-std::string_view name_of(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].name; }
-int64_t item_size(DType dtype) { return kDescriptions[static_cast<size_t>(dtype)].size; }
-int64_t byte_size(DType dtype, int64_t count) { return item_size(dtype) * count; }
+std::span<const DTypeTraits> all_dtypes() { return kDTypes; }
+const DTypeTraits& traits_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }
 std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << name_of(dtype); }
 
+int64_t byte_size(DType dtype, int64_t count) {
+  const DTypeTraits& traits = traits_of(dtype);
+  return (traits.block_length == 1 ? count : count / traits.block_length) * traits.block_bytes;
+}
+
 DType dtype_named(std::string_view name) {
-  for (size_t i = 0; i < kDescriptions.size(); ++i) {
-    if (kDescriptions[i].name == name) return static_cast<DType>(i);
-  }
-  fail<TypeError>("dtype ", name, " is not supported: use float32, float16, bfloat16, int64, int32, uint8 or bool");
+  const auto found = std::ranges::find(kDTypes, name, &DTypeTraits::name);
+  if (found != std::end(kDTypes)) return static_cast<DType>(found - kDTypes);
+  std::string known(kDTypes[0].name);
+  for (const DTypeTraits& traits : all_dtypes().subspan(1))
+    known = text(traits.name, &traits == kDTypes + 1 ? " or " : ", ", known);
+  fail<TypeError>("dtype ", name, " is not supported: use ", known);
 }
 
 DType promote(DType a, DType b) { return a != b && is_float(a) && is_float(b) ? DType::Float32 : std::max(a, b); }
@@ -65,44 +93,13 @@ int64_t to_integer(double value) {
 }
 
 Scalar Scalar::as(DType dtype) const {
-  switch (dtype) {
-    case DType::Bool: return of_integer(real != 0);
-    case DType::UInt8: return of_integer(static_cast<uint8_t>(integer));
-    case DType::Int32: return of_integer(static_cast<int32_t>(integer));
-    case DType::Int64: return of_integer(integer);
-    case DType::Float16: return of_real(from_float16(to_float16(static_cast<float>(real))));
-    case DType::BFloat16: return of_real(from_bfloat16(to_bfloat16(static_cast<float>(real))));
-    default: return of_real(static_cast<float>(real));
-  }
+  alignas(int64_t) std::byte element[sizeof(int64_t)];
+  store_scalar(element, 0, dtype, *this);
+  return load_scalar(element, 0, dtype);
 }
 
 bool Scalar::same_bits(const Scalar& other) const {
   return integer == other.integer && std::bit_cast<uint64_t>(real) == std::bit_cast<uint64_t>(other.real);
-}
-
-Scalar load_scalar(const void* data, int64_t index, DType dtype) {
-  switch (dtype) {
-    case DType::Bool: return Scalar::of_integer(static_cast<const uint8_t*>(data)[index] != 0);
-    case DType::UInt8: return Scalar::of_integer(static_cast<const uint8_t*>(data)[index]);
-    case DType::Int32: return Scalar::of_integer(static_cast<const int32_t*>(data)[index]);
-    case DType::Int64: return Scalar::of_integer(static_cast<const int64_t*>(data)[index]);
-    case DType::Float16: return Scalar::of_real(from_float16(static_cast<const uint16_t*>(data)[index]));
-    case DType::BFloat16: return Scalar::of_real(from_bfloat16(static_cast<const uint16_t*>(data)[index]));
-    default: return Scalar::of_real(static_cast<const float*>(data)[index]);
-  }
-}
-
-void store_scalar(void* data, int64_t index, DType dtype, Scalar value) {
-  const auto real = static_cast<float>(value.real);
-  switch (dtype) {
-    case DType::Bool: static_cast<uint8_t*>(data)[index] = value.real != 0; break;
-    case DType::UInt8: static_cast<uint8_t*>(data)[index] = static_cast<uint8_t>(value.integer); break;
-    case DType::Int32: static_cast<int32_t*>(data)[index] = static_cast<int32_t>(value.integer); break;
-    case DType::Int64: static_cast<int64_t*>(data)[index] = value.integer; break;
-    case DType::Float16: static_cast<uint16_t*>(data)[index] = to_float16(real); break;
-    case DType::BFloat16: static_cast<uint16_t*>(data)[index] = to_bfloat16(real); break;
-    case DType::Float32: static_cast<float*>(data)[index] = real; break;
-  }
 }
 
 }  // namespace gradloom

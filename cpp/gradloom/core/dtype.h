@@ -3,20 +3,13 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <span>
 #include <string_view>
 
 namespace gradloom {
 
 // In order of promotion.
 enum class DType : uint8_t { Bool, UInt8, Int32, Int64, Float16, BFloat16, Float32 };
-
-std::string_view name_of(DType dtype);
-DType dtype_named(std::string_view name);
-std::ostream& operator<<(std::ostream& stream, DType dtype);
-
-int64_t item_size(DType dtype);
-// Storage is sized through this alone, so a block-quantized type needs no other arithmetic.
-int64_t byte_size(DType dtype, int64_t count);
 
 constexpr bool is_float(DType dtype) { return dtype >= DType::Float16; }
 constexpr bool is_integer(DType dtype) { return dtype != DType::Bool && !is_float(dtype); }
@@ -43,7 +36,28 @@ struct Scalar {
   bool same_bits(const Scalar& other) const;
 };
 
-Scalar load_scalar(const void* data, int64_t index, DType dtype);
-void store_scalar(void* data, int64_t index, DType dtype, Scalar value);
+// All that generic code knows of a dtype. Elements are stored in blocks, and a plain type's block is one element.
+struct DTypeTraits {
+  std::string_view name;
+  int64_t block_length, block_bytes;
+  Scalar (*load)(const void* data, int64_t index);
+  void (*store)(void* data, int64_t index, Scalar value);
+};
+
+// In the order of DType.
+std::span<const DTypeTraits> all_dtypes();
+const DTypeTraits& traits_of(DType dtype);
+DType dtype_named(std::string_view name);
+inline std::string_view name_of(DType dtype) { return traits_of(dtype).name; }
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+
+// Of whole blocks.
+int64_t byte_size(DType dtype, int64_t count);
+inline int64_t item_size(DType dtype) { return byte_size(dtype, 1); }
+
+inline Scalar load_scalar(const void* data, int64_t index, DType dtype) { return traits_of(dtype).load(data, index); }
+inline void store_scalar(void* data, int64_t index, DType dtype, Scalar value) {
+  traits_of(dtype).store(data, index, value);
+}
 
 }  // namespace gradloom

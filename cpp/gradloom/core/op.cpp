@@ -2,30 +2,22 @@
 
 #include <algorithm>
 
-#include "gradloom/core/errors.h"
-
 namespace gradloom {
 
-const Ints& Attrs::list(std::string_view key) const {
-  for (const auto& [name, values] : lists) {
-    if (name == key) return values;
+Divisions divisions_of(const OpDef& op, const Shapes& inputs, const Shape& output, const Attrs& attrs) {
+  if (op.kind == OpKind::Elementwise || op.kind == OpKind::Identity) return along_all_but({}, inputs, output);
+  return op.divisions ? op.divisions(inputs, output, attrs) : Divisions();
+}
+
+Divisions along_all_but(const Ints& excluded, const Shapes& inputs, const Shape& output) {
+  Divisions divisions;
+  for (int64_t axis = 0; axis < std::ssize(output); ++axis) {
+    if (std::ranges::count(excluded, axis)) continue;
+    Division& division = divisions.emplace_back(Division{{}, axis});
+    for (const Shape& input : inputs)
+      division.inputs.push_back(std::max(axis + std::ssize(input) - std::ssize(output), Division::kWhole));
   }
-  fail<std::logic_error>("the op has no attribute ", key);
-}
-
-bool Attrs::has(std::string_view key) const {
-  return std::ranges::any_of(lists, [key](const auto& entry) { return entry.first == key; });
-}
-
-Attrs Attrs::with(std::string_view key, Ints values) const {
-  Attrs result = *this;
-  std::erase_if(result.lists, [key](const auto& entry) { return entry.first == key; });
-  result.lists.emplace_back(key, std::move(values));
-  return result;
-}
-
-bool Attrs::operator==(const Attrs& other) const {
-  return lists == other.lists && scalar.same_bits(other.scalar) && payload == other.payload;
+  return divisions;
 }
 
 }  // namespace gradloom

@@ -2,36 +2,22 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
 
-#include "gradloom/core/dtype.h"
-#include "gradloom/core/shape.h"
+#include "gradloom/core/attrs.h"
 
 namespace gradloom {
 
 class Tensor;
+struct ReferenceCall;
 using Tensors = std::vector<Tensor>;
 
 struct TensorType {
   DType dtype = DType::Float32;
   Shape shape;
   bool operator==(const TensorType&) const = default;
-};
-
-// An op's settings. Keys are string literals.
-struct Attrs {
-  std::vector<std::pair<std::string_view, Ints>> lists;
-  Scalar scalar;
-  std::shared_ptr<const void> payload;  // A user's callback; equal only to itself.
-
-  const Ints& list(std::string_view key) const;
-  int64_t one(std::string_view key) const { return list(key)[0]; }
-  bool has(std::string_view key) const;
-  Attrs with(std::string_view key, Ints values) const;
-  bool operator==(const Attrs& other) const;
 };
 
 enum class OpKind {
@@ -42,7 +28,8 @@ enum class OpKind {
   Elementwise,  // Inputs broadcast. Runs in a map step.
   Reduction,    // Folds the axes "axes" with `combine`, keeping them with size 1. Runs in a map step.
   Assembly,     // Its inputs lie at "starts" along "axis" in a tensor of zeros.
-  Kernel,       // A step of its own, which each backend implements.
+  Kernel,       // A step of its own, which a backend implements or decomposes.
+  Output,       // Output "index" of the kernel that is its input. That node itself is output 0.
 };
 
 // How a kernel needs an operand to lie in memory.
@@ -54,15 +41,17 @@ enum class Arrangement {
   Filter,        // Logically OIHW, dense in the order HWIO.
 };
 
-// How a kernel's work divides along axis 0 of its first input.
-enum class Batching {
-  None,
-  Independent,    // Axis 0 of every operand is the batch.
-  Rows,           // The same, if there is more than one axis.
-  SharedWeights,  // The same, but the second input serves the whole batch.
-  Summed,         // Both inputs have the batch, and the output sums over it.
-  MatrixProduct,  // Any of the three, by the operands' shapes.
+// One way to cut an op's work into parts that know nothing of each other: the axis that is cut in each input, and in
+// the outputs. An input that broadcasts along its axis serves every part.
+struct Division {
+  // For an input: every part reads all of it. For the outputs: they are the sum of what the parts give.
+  static constexpr int64_t kWhole = -1;
+
+  Ints inputs;
+  int64_t output;
 };
+using Divisions = std::vector<Division>;
+using Shapes = std::vector<Shape>;
 
 // An elementwise op on up to three values a, b and c, for floats and for integers and booleans. The sources are
 // C expressions, for backends that generate code. Either pair is empty where the op does not take such values.
@@ -76,12 +65,18 @@ struct Formula {
 struct OpDef {
   std::string_view name;
   OpKind kind = OpKind::Kernel;
+  AttrSpecs attributes{};
+  // Checks and converts the inputs of a caller who applies the op by its name. An op without this is applied only by
+  // its own C++ function.
+  Tensors (*prepare)(Tensors inputs) = nullptr;
   // Checks the inputs and gives the output's type.
   TensorType (*infer)(const OpDef&, const Tensors& inputs, const Attrs&) = nullptr;
   // One gradient per input, left undefined where none flows. The caller undoes broadcasting.
   Tensors (*gradient)(const Tensor& output, const Tensor& incoming) = nullptr;
   // A cheaper tensor with the same value, or an undefined one.
   Tensor (*simplify)(const Tensor& output) = nullptr;
+  // The axis rule. Read it through divisions_of(), which knows that of elementwise ops and identities.
+  Divisions (*divisions)(const Shapes& inputs, const Shape& output, const Attrs&) = nullptr;
 
   // View: the output's layout, or nothing if the input must first be copied to row-major order.
   std::optional<Layout> (*view)(const Layout& input, const Attrs&) = nullptr;
@@ -90,10 +85,17 @@ struct OpDef {
   // Reduction.
   std::string_view combine{};  // The name of an elementwise op.
   double neutral = 0;
-  // Kernel.
+  // Kernel with several outputs: the types of those after the first, and a rule in place of `gradient`. That gets a
+  // gradient for each output, undefined where none arrived.
+  std::vector<TensorType> (*infer_more)(const Tensors& inputs, const Attrs&) = nullptr;
+  Tensors (*joint_gradient)(const Tensors& outputs, const Tensors& incoming) = nullptr;
+  // Kernel: what the op means, as a plain loop for the reference backend.
+  void (*reference)(const ReferenceCall&) = nullptr;
+  // Kernel: the same outputs from other ops, for a backend that has no kernel for this one.
+  Tensors (*decompose)(const Tensors& inputs, const Attrs&) = nullptr;
+  // Kernel: how its first input, its other inputs and its outputs lie in memory.
   std::array<Arrangement, 2> input_arrangements{Arrangement::RowMajor, Arrangement::RowMajor};
   Arrangement output_arrangement = Arrangement::RowMajor;
-  Batching batching = Batching::None;
   // Kernel: a sum of products of its two inputs, so it can take an epilogue and packed weights.
   bool is_product = false;
   // Kernel: a product whose output channels (axis 1) each come from one slice of the weights along axis 0.
@@ -102,13 +104,20 @@ struct OpDef {
   bool is_random = false;
   // Kernel: calls back into the user's code, so it runs on every run.
   bool is_opaque = false;
-  // Kernel: a run may raise in it, as on an index out of range. The attribute "rechecks" says that a gradient rule
+  // Kernel: a run may raise in it, as on an index out of range. The flag "rechecks" says that a gradient rule
   // built it over indices which the differentiated op checks too.
   bool may_fail = false;
   // Identity: gradients treat its value as a constant.
   bool stops_gradient = false;
-  // Identity: with inputs (value, target, addend), a run also sets target to scalar * target + addend.
+  // Identity: with inputs (value, target, addend), a run also sets target to "keep" * target + addend.
   bool updates_state = false;
 };
+
+// The ops of one source file, for the registry.
+using OpList = std::vector<const OpDef*>;
+
+Divisions divisions_of(const OpDef& op, const Shapes& inputs, const Shape& output, const Attrs& attrs);
+// Along each axis of the output but `excluded`, with the inputs aligned at their last axes.
+Divisions along_all_but(const Ints& excluded, const Shapes& inputs, const Shape& output);
 
 }  // namespace gradloom

@@ -66,6 +66,7 @@ Tensor source_op(const ContextPtr& context, const OpDef& op, TensorType type, At
   if (!context) fail(op.name, ": no context was given");
   context->check_open();
   check_shape(op.name, type.shape);
+  if (!attrs.matches(op.attributes)) fail<std::logic_error>(op.name, ": its attributes are not those that it declares");
   if (nodes_built++ % kNodesPerCheck == 0) check_headroom();
   std::shared_ptr<Node> node(new Node, delete_node);
   node->context = context;
@@ -83,6 +84,21 @@ Tensor apply_op(const OpDef& op, Tensors inputs, Attrs attrs) {
   Tensor result = source_op(inputs[0].context(), op, std::move(type), std::move(attrs));
   result.node()->inputs = std::move(inputs);
   return result;
+}
+
+const OpDef kOutput{.name = "output",
+                    .kind = OpKind::Output,
+                    .attributes = {{"index", AttrType::Integer}, {"dtype", AttrType::DType}, {"shape", AttrType::List}},
+                    .infer = [](const OpDef&, const Tensors&, const Attrs& attrs) {
+                      return TensorType{attrs.dtype("dtype"), attrs.list("shape")};
+                    }};
+
+Tensors outputs_of(const Tensor& node) {
+  Tensors outputs{node};
+  if (!node.op().infer_more) return outputs;
+  for (const auto& [dtype, shape] : node.op().infer_more(node.inputs(), node.attrs()))
+    outputs.push_back(apply_op(kOutput, {node}, {{"index", std::ssize(outputs)}, {"dtype", dtype}, {"shape", shape}}));
+  return outputs;
 }
 
 Tensors topological_order(const Tensors& roots) { return topological_order(roots, {}); }

@@ -78,6 +78,9 @@ std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
 Tensor apply_op(const OpDef& op, Tensors inputs, Attrs attrs = {});
 // Builds a node without inputs.
 Tensor source_op(const ContextPtr& context, const OpDef& op, TensorType type, Attrs attrs = {});
+// All outputs of the node, of which it is itself the first.
+Tensors outputs_of(const Tensor& node);
+extern const OpDef kOutput;
 void check_same_context(std::string_view op, const Tensor& a, const Tensor& b);
 
 // The roots and all that they depend on, each after its inputs.

@@ -35,27 +35,30 @@ Tensor pad_with_elements(const Tensor& x, int64_t axis, int64_t before, int64_t 
 
 }  // namespace
 
-const OpDef kAssemble{.name = "assemble",
-                      .kind = OpKind::Assembly,
-                      .infer =
-                          [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
-                            TensorType type = inputs[0].type();
-                            type.shape[attrs.one("axis")] = attrs.one("size");
-                            return type;
-                          },
-                      .gradient =
-                          [](const Tensor& y, const Tensor& g) {
-                            const int64_t axis = y.attrs().one("axis");
-                            const Ints& starts = y.attrs().list("starts");
-                            Tensors gradients;
-                            for (size_t i = 0; i < starts.size(); ++i)
-                              gradients.push_back(slice(g, axis, starts[i], y.input(i).size(axis)));
-                            return gradients;
-                          }};
+const OpDef kAssemble{
+    .name = "assemble",
+    .kind = OpKind::Assembly,
+    .attributes = {{"axis", AttrType::Integer}, {"starts", AttrType::List}, {"size", AttrType::Integer}},
+    .infer =
+        [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+          TensorType type = inputs[0].type();
+          type.shape[attrs.one("axis")] = attrs.one("size");
+          return type;
+        },
+    .gradient =
+        [](const Tensor& y, const Tensor& g) {
+          const int64_t axis = y.attrs().one("axis");
+          const Ints& starts = y.attrs().list("starts");
+          Tensors gradients;
+          for (size_t i = 0; i < starts.size(); ++i)
+            gradients.push_back(slice(g, axis, starts[i], y.input(i).size(axis)));
+          return gradients;
+        },
+    .divisions = across_axis};
 
 Tensor assemble(Tensors pieces, int64_t axis, const Ints& starts, int64_t size) {
   if (pieces.size() == 1 && pieces[0].size(axis) == size) return pieces[0];
-  return apply_op(kAssemble, std::move(pieces), {{{"axis", {axis}}, {"starts", starts}, {"size", {size}}}});
+  return apply_op(kAssemble, std::move(pieces), {{"axis", axis}, {"starts", starts}, {"size", size}});
 }
 
 Tensor concat(Tensors pieces, int64_t axis) {
@@ -113,5 +116,7 @@ Tensor pad(const Tensor& x, const Ints& before, const Ints& after, const std::st
   }
   return result;
 }
+
+OpList assembly_ops() { return {&kAssemble}; }
 
 }  // namespace gradloom

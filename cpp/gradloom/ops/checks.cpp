@@ -36,6 +36,12 @@ void check_companion(std::string_view op, std::string_view role, const Tensor& t
     fail(op, ": for ", x, " the ", role, " must have shape ", show(wanted), ", and it is ", tensor);
 }
 
+Divisions along_batch(const Shapes& inputs, const Shape&, const Attrs&) { return {{Ints(inputs.size()), 0}}; }
+
+Divisions across_axis(const Shapes& inputs, const Shape& output, const Attrs& attrs) {
+  return along_all_but({attrs.one("axis")}, inputs, output);
+}
+
 TensorType same_type(const OpDef&, const Tensors& inputs, const Attrs&) { return inputs[0].type(); }
 
 }  // namespace gradloom

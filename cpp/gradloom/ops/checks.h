@@ -15,6 +15,10 @@ void check_integer(std::string_view op, const Tensor& x);
 void check_companion(std::string_view op, std::string_view role, const Tensor& tensor, const Shape& wanted,
                      const Tensor& x);
 
+// The axis rule of an op whose operands all have the batch on axis 0.
+Divisions along_batch(const Shapes& inputs, const Shape& output, const Attrs&);
+// The axis rule of an op that works along "axis" alone.
+Divisions across_axis(const Shapes& inputs, const Shape& output, const Attrs& attrs);
 // The shape rule of ops whose output is typed like their first input.
 TensorType same_type(const OpDef&, const Tensors& inputs, const Attrs&);
 

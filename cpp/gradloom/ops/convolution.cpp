@@ -5,6 +5,7 @@
 #include "gradloom/ops/assembly.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/views.h"
 
 namespace gradloom {
@@ -37,43 +38,89 @@ Tensor finish(std::string_view op, const Tensor& images, const Tensor& x, const 
   return from_images(bias ? images + along_axis(bias, 1, 4) : images, x, dims, promote(x.dtype(), weight.dtype()));
 }
 
+const AttrSpecs kConvAttributes = Window::attributes({{"groups", AttrType::Integer}, {"shape", AttrType::List}});
+
+Divisions sharing_filter(const Shapes&, const Shape&, const Attrs&) { return {{{0, Division::kWhole}, 0}}; }
+Divisions summing_batch(const Shapes&, const Shape&, const Attrs&) { return {{{0, 0}, Division::kWhole}}; }
+
+// Calls `term` with the offsets of every image element, weight and result that a convolution relates.
+template <class Term>
+void convolve(const ReferenceCall& call, const HostOperand& images, const HostOperand& filter,
+              const HostOperand& results, Term term) {
+  const Window window = Window::of(call.attrs);
+  const int64_t per_group = filter.size(0) / call.attrs.one("groups");
+  Totals totals(call.out[0]);
+  for_each_index(results.layout.shape, [&](const Ints& at) {
+    const int64_t result = offset_of(results.layout, at), first_channel = at[1] / per_group * filter.size(1);
+    window.for_each_tap(images.layout.shape, at, [&](int64_t h, int64_t w, int64_t i, int64_t j) {
+      for (int64_t c = 0; c < filter.size(1); ++c)
+        term(totals, images.at(at[0], first_channel + c, h, w), filter.at(at[1], c, i, j), result);
+    });
+  });
+  totals.store();
+}
+
+void conv_loop(const ReferenceCall& call) {
+  convolve(call, call.in[0], call.in[1], call.out[0], [&](Totals& totals, int64_t x, int64_t w, int64_t y) {
+    totals[y].real += call.in[0].real(x) * call.in[1].real(w);
+  });
+}
+
+void conv_input_grad_loop(const ReferenceCall& call) {
+  convolve(call, call.out[0], call.in[1], call.in[0], [&](Totals& totals, int64_t x, int64_t w, int64_t y) {
+    totals[x].real += call.in[0].real(y) * call.in[1].real(w);
+  });
+}
+
+void conv_filter_grad_loop(const ReferenceCall& call) {
+  convolve(call, call.in[0], call.out[0], call.in[1], [&](Totals& totals, int64_t x, int64_t w, int64_t y) {
+    totals[w].real += call.in[0].real(x) * call.in[1].real(y);
+  });
+}
+
 }  // namespace
 
 const OpDef kConv{.name = "conv",
+                  .attributes = kConvAttributes,
                   .infer = infer_conv,
                   .gradient =
                       [](const Tensor& y, const Tensor& g) {
                         return Tensors{sibling(kConvInputGrad, y, 0, g, y.input(1)),
                                        sibling(kConvFilterGrad, y, 1, y.input(0), g)};
                       },
+                  .divisions = sharing_filter,
+                  .reference = conv_loop,
                   .input_arrangements = {Arrangement::ChannelsLast, Arrangement::Filter},
                   .output_arrangement = Arrangement::ChannelsLast,
-                  .batching = Batching::SharedWeights,
                   .is_product = true,
                   .scales_with_filters = true};
 
 const OpDef kConvInputGrad{.name = "conv_input_grad",
+                           .attributes = kConvAttributes,
                            .infer = infer_conv,
                            .gradient =
                                [](const Tensor& y, const Tensor& g) {
                                  return Tensors{sibling(kConv, y, 0, g, y.input(1)),
                                                 sibling(kConvFilterGrad, y, 1, g, y.input(0))};
                                },
+                           .divisions = sharing_filter,
+                           .reference = conv_input_grad_loop,
                            .input_arrangements = {Arrangement::ChannelsLast, Arrangement::Filter},
                            .output_arrangement = Arrangement::ChannelsLast,
-                           .batching = Batching::SharedWeights,
                            .is_product = true};
 
 const OpDef kConvFilterGrad{.name = "conv_filter_grad",
+                            .attributes = kConvAttributes,
                             .infer = infer_conv,
                             .gradient =
                                 [](const Tensor& y, const Tensor& g) {
                                   return Tensors{sibling(kConvInputGrad, y, 0, y.input(1), g),
                                                  sibling(kConv, y, 1, y.input(0), g)};
                                 },
+                            .divisions = summing_batch,
+                            .reference = conv_filter_grad_loop,
                             .input_arrangements = {Arrangement::ChannelsLast, Arrangement::ChannelsLast},
                             .output_arrangement = Arrangement::Filter,
-                            .batching = Batching::Summed,
                             .is_product = true};
 
 Tensor conv(int64_t dims, const Tensor& x, const Tensor& weight, const Tensor& bias, const WindowOptions& options,
@@ -86,7 +133,7 @@ Tensor conv(int64_t dims, const Tensor& x, const Tensor& weight, const Tensor& b
   const Window window = Window::checked(op, dims, images, kernel_of(weight), options);
   window.check_fits(op, x, images.shape());
   const Attrs attrs =
-      window.attrs().with("groups", {groups}).with("shape", window.output_shape(images.shape(), filter.size(0)));
+      window.attrs().with("groups", groups).with("shape", window.output_shape(images.shape(), filter.size(0)));
   return finish(op, apply_op(kConv, {images, filter}, attrs), x, weight, bias, dims);
 }
 
@@ -118,9 +165,11 @@ Tensor conv_transpose(int64_t dims, const Tensor& x, const Tensor& weight, const
     if (window.after[axis] < 0) fail(op, ": the padding crops all that ", x, " gives with the weight ", weight);
   }
   window.check_fits(op, x, shape);
-  const Attrs attrs = window.attrs().with("groups", {groups}).with("shape", shape);
+  const Attrs attrs = window.attrs().with("groups", groups).with("shape", shape);
   const Tensor spread = apply_op(kConvInputGrad, {images, filter}, attrs);
   return finish(op, pad(spread, Ints(4), unreached, "constant", {}), x, weight, bias, dims);
 }
+
+OpList convolution_ops() { return {&kConv, &kConvInputGrad, &kConvFilterGrad}; }
 
 }  // namespace gradloom

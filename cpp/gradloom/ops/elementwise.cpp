@@ -46,13 +46,12 @@ TensorType infer_truth(const OpDef& op, const Tensors& inputs, const Attrs& attr
 struct Entry {
   Entry(std::string_view name, size_t operands, Typing types, Formula formula,
         decltype(OpDef::gradient) gradient = nullptr, decltype(OpDef::simplify) simplify = nullptr)
-      : op{name,
-           OpKind::Elementwise,
-           types == Typing::Compare ? infer_truth : infer_value,
-           gradient,
-           simplify,
-           nullptr,
-           formula},
+      : op{.name = name,
+           .kind = OpKind::Elementwise,
+           .infer = types == Typing::Compare ? infer_truth : infer_value,
+           .gradient = gradient,
+           .simplify = simplify,
+           .formula = formula},
         arity(operands),
         typing(types) {}
 
@@ -289,12 +288,12 @@ DType operand_dtype(const Entry& entry, const Tensors& operands) {
 
 }  // namespace
 
-const OpDef kCast{
-    .name = "cast",
-    .kind = OpKind::Elementwise,
-    .infer = [](const OpDef&, const Tensors& inputs,
-                const Attrs& attrs) { return TensorType{static_cast<DType>(attrs.one("dtype")), inputs[0].shape()}; },
-    .gradient = GRADIENT(g)};
+const OpDef kCast{.name = "cast",
+                  .kind = OpKind::Elementwise,
+                  .attributes = {{"dtype", AttrType::DType}},
+                  .infer = [](const OpDef&, const Tensors& inputs,
+                              const Attrs& attrs) { return TensorType{attrs.dtype("dtype"), inputs[0].shape()}; },
+                  .gradient = GRADIENT(g)};
 
 const OpDef& elementwise_op(std::string_view name) { return entry_named(name).op; }
 
@@ -327,7 +326,7 @@ Scalar evaluate(const OpDef& op, DType operands, DType dtype, const std::array<S
 }
 
 Tensor astype(const Tensor& x, DType dtype) {
-  return x.dtype() == dtype ? x : apply_op(kCast, {x}, {{{"dtype", {static_cast<int64_t>(dtype)}}}});
+  return x.dtype() == dtype ? x : apply_op(kCast, {x}, {{"dtype", dtype}});
 }
 
 Tensor clip(const Tensor& x, const Tensor& low, const Tensor& high) {
@@ -358,6 +357,12 @@ Tensor binary(std::string_view name, const TensorOrNumber& a, const TensorOrNumb
 Tensor where(const Tensor& condition, const TensorOrNumber& a, const TensorOrNumber& b) {
   if (a.tensor || b.tensor) return elementwise("where", {condition, a.beside(b), b.beside(a)});
   return elementwise("where", {condition, real_like(condition, a.real), real_like(condition, b.real)});
+}
+
+OpList elementwise_ops() {
+  OpList ops{&kCast};
+  for (const Entry& entry : table()) ops.push_back(&entry.op);
+  return ops;
 }
 
 }  // namespace gradloom

@@ -3,6 +3,7 @@
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
 
@@ -17,8 +18,32 @@ Shape three_axes(const Shape& shape, int64_t axis) {
 
 Tensor in_three_axes(const Tensor& x, int64_t axis) { return reshape(x, three_axes(x.shape(), axis)); }
 
+Ints indexed(std::string_view op, const ReferenceCall& call, const Ints& at, int64_t size) {
+  const int64_t given = call.in[1].get(at).integer,
+                index = given < 0 && call.attrs.flag("wraps") ? given + size : given;
+  if (index < 0 || index >= size) fail_index(op, given, size);
+  return {at[0], index, at[2]};
+}
+
+void gather_loop(const ReferenceCall& call) {
+  for_each_index(call.out[0].layout.shape, [&](const Ints& at) {
+    call.out[0].set(at, call.in[0].get(indexed("gather", call, at, call.in[0].size(1))));
+  });
+}
+
+void scatter_loop(const ReferenceCall& call) {
+  Totals totals(call.out[0]);
+  for_each_index(call.in[0].layout.shape, [&](const Ints& at) {
+    Scalar& total = totals[offset_of(call.out[0].layout, indexed("scatter_add", call, at, call.out[0].size(1)))];
+    total = plus(call.out[0].dtype, total, call.in[0].get(at));
+  });
+  totals.store();
+}
+
+Attrs indexing_attrs(bool wraps, bool rechecks = false) { return {{"wraps", wraps}, {"rechecks", rechecks}}; }
+
 Tensor scatter_into_zeros(const Tensor& updates, const Tensor& indices, int64_t size, const Attrs& attrs) {
-  return apply_op(kScatterAdd, {astype(updates, accumulator_of(updates.dtype())), indices}, attrs.with("size", {size}));
+  return apply_op(kScatterAdd, {astype(updates, accumulator_of(updates.dtype())), indices}, attrs.with("size", size));
 }
 
 Tensor take_checked(std::string_view op, const Tensor& x, const Tensor& indices, int64_t axis, bool wraps) {
@@ -31,7 +56,7 @@ Tensor take_checked(std::string_view op, const Tensor& x, const Tensor& indices,
   check_shape(op, shape);
   picked[1] = indices.count();
   const Tensor spread = broadcast_to(reshape(astype(indices, DType::Int64), {indices.count(), 1}), picked);
-  return reshape(apply_op(kGather, {in_three_axes(x, axis), spread}, {{{"wraps", {wraps}}}}), shape);
+  return reshape(apply_op(kGather, {in_three_axes(x, axis), spread}, indexing_attrs(wraps)), shape);
 }
 
 // The shape that x and the indices broadcast to, but for `axis`, where it has the indices' size.
@@ -60,29 +85,34 @@ Tensor keep_triangle(std::string_view op, const Tensor& x, int64_t k, std::strin
 
 const OpDef kGather{
     .name = "gather",
+    .attributes = {{"wraps", AttrType::Flag}, {"rechecks", AttrType::Flag}},
     .infer = [](const OpDef&, const Tensors& inputs,
                 const Attrs&) { return TensorType{inputs[0].dtype(), inputs[1].shape()}; },
     .gradient =
         [](const Tensor& y, const Tensor& g) {
-          return Tensors{scatter_into_zeros(g, y.input(1), y.input(0).size(1), y.attrs().with("rechecks", {})), {}};
+          return Tensors{scatter_into_zeros(g, y.input(1), y.input(0).size(1), y.attrs().with("rechecks", true)), {}};
         },
+    .divisions = [](const Shapes&, const Shape&,
+                    const Attrs&) { return Divisions{{{0, 0}, 0}, {{Division::kWhole, 1}, 1}, {{2, 2}, 2}}; },
+    .reference = gather_loop,
     .input_arrangements = {Arrangement::RowMajor, Arrangement::Strided},
-    .batching = Batching::Independent,
     .may_fail = true};
 
 const OpDef kScatterAdd{
     .name = "scatter_add",
+    .attributes = {{"wraps", AttrType::Flag}, {"rechecks", AttrType::Flag}, {"size", AttrType::Integer}},
     .infer =
         [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
           return TensorType{inputs[0].dtype(), {inputs[0].size(0), attrs.one("size"), inputs[0].size(2)}};
         },
     .gradient =
         [](const Tensor& y, const Tensor& g) {
-          return Tensors{apply_op(kGather, {g, y.input(1)}, {{{"wraps", y.attrs().list("wraps")}, {"rechecks", {}}}}),
-                         {}};
+          return Tensors{apply_op(kGather, {g, y.input(1)}, indexing_attrs(y.attrs().flag("wraps"), true)), {}};
         },
+    .divisions = [](const Shapes&, const Shape&,
+                    const Attrs&) { return Divisions{{{0, 0}, 0}, {{1, 1}, Division::kWhole}, {{2, 2}, 2}}; },
+    .reference = scatter_loop,
     .input_arrangements = {Arrangement::RowMajor, Arrangement::Strided},
-    .batching = Batching::Independent,
     .may_fail = true};
 
 Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {
@@ -95,7 +125,7 @@ Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
   Shape source = shape;
   source[axis] = x.size(axis);
   const Tensors operands{in_three_axes(broadcast_to(x, source), axis), index_operand(indices, shape, axis)};
-  return reshape(apply_op(kGather, operands, {{{"wraps", {1}}}}), shape);
+  return reshape(apply_op(kGather, operands, indexing_attrs(true)), shape);
 }
 
 Tensor scatter_add(const Tensor& x, const Tensor& indices, const Tensor& updates, int64_t axis) {
@@ -108,7 +138,7 @@ Tensor scatter_add(const Tensor& x, const Tensor& indices, const Tensor& updates
     fail("scatter_add: the indices ", indices, " and updates ", updates, " do not fit ", x, " along axis ", axis);
   }
   const Tensor sums = scatter_into_zeros(in_three_axes(broadcast_to(updates, shape), axis),
-                                         index_operand(indices, shape, axis), x.size(axis), {{{"wraps", {1}}}});
+                                         index_operand(indices, shape, axis), x.size(axis), indexing_attrs(true));
   return astype(x + reshape(sums, x.shape()), promote(x.dtype(), updates.dtype()));
 }
 
@@ -134,5 +164,7 @@ Tensor triu(const Tensor& x, int64_t k) { return keep_triangle("triu", x, k, "gr
 void fail_index(std::string_view op, int64_t index, int64_t size) {
   fail<IndexError>(op, ": index ", index, " is out of range for an axis of size ", size);
 }
+
+OpList indexing_ops() { return {&kGather, &kScatterAdd}; }
 
 }  // namespace gradloom

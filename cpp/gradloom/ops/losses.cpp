@@ -6,6 +6,7 @@
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/indexing.h"
 #include "gradloom/ops/reductions.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/rows.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
@@ -50,13 +51,37 @@ Tensor losses_from_probabilities(const Tensor& rows, const Tensor& given, const 
   return -sum(class_weight ? terms * class_weight : terms, Ints{1});
 }
 
+void label_loss_loop(const ReferenceCall& call) {
+  for_each_index(call.out[0].layout.shape, [&](const Ints& at) {
+    const int64_t label = call.in[1].get(at).integer;
+    if (label == call.attrs.one("ignore")) return call.out[0].set(at, {});
+    if (label < 0 || label >= call.in[0].size(1)) fail_label(label, call.in[0].size(1));
+    const Row row = row_at(call.in[0], {at[0], 0});
+    double peak = -INFINITY, total = 0;
+    for (const Scalar& x : row) peak = std::max(peak, x.real);
+    for (const Scalar& x : row) total += std::exp(x.real - peak);
+    call.out[0].set(at, {-(row[label].real - peak - std::log(total))});
+  });
+}
+
+Tensors decomposed_label_loss(const Tensors& inputs, const Attrs& attrs) {
+  const Tensor &labels = inputs[1], ignored = equal(labels, integer_like(labels, attrs.one("ignore")));
+  const Tensor picked =
+      apply_op(kGather, {expand_dims(log_softmax(inputs[0]), {2}), expand_dims(where(ignored, 0, labels), {1, 2})},
+               {{"wraps", false}, {"rechecks", false}});
+  return {where(ignored, 0, -reshape(picked, labels.shape()))};
+}
+
 }  // namespace
 
 const OpDef kLabelLoss{.name = "label_loss",
+                       .attributes = {{"ignore", AttrType::Integer}},
                        .infer = [](const OpDef&, const Tensors& inputs,
                                    const Attrs&) { return TensorType{DType::Float32, inputs[1].shape()}; },
                        .gradient = label_loss_gradient,
-                       .batching = Batching::Independent,
+                       .divisions = along_batch,
+                       .reference = label_loss_loop,
+                       .decompose = decomposed_label_loss,
                        .may_fail = true};
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& class_weight, int64_t ignore_index,
@@ -87,7 +112,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& c
   if (!is_integer(target.dtype())) fail<TypeError>(kCrossEntropy, ": class indices must be integers, not ", target);
   const Tensor labels = reshape(astype(target, DType::Int64), {target.count()});
   const Tensor counts = binary("not_equal", labels, integer_like(labels, ignore_index));
-  Tensor losses = apply_op(kLabelLoss, {rows, labels}, {{{"ignore", {ignore_index}}}}), weights = as_float32(counts);
+  Tensor losses = apply_op(kLabelLoss, {rows, labels}, {{"ignore", ignore_index}}), weights = as_float32(counts);
   if (class_weight) {
     weights = where(counts, take(as_float32(class_weight), where(counts, labels, 0), 0), 0);
     losses = losses * weights;
@@ -131,5 +156,7 @@ Tensor l1_loss(const Tensor& x, const Tensor& target, const std::string& reducti
 void fail_label(int64_t label, int64_t classes) {
   fail<IndexError>(kCrossEntropy, ": label ", label, " is out of range for ", classes, " classes");
 }
+
+OpList loss_ops() { return {&kLabelLoss}; }
 
 }  // namespace gradloom

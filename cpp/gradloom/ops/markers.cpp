@@ -4,6 +4,7 @@
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/rows.h"
 
 namespace gradloom {
@@ -14,7 +15,7 @@ struct CustomRule {
   GradientRule rule;
 };
 
-const CustomRule& custom_rule(const Tensor& y) { return *static_cast<const CustomRule*>(y.attrs().payload.get()); }
+const CustomRule& custom_rule(const Tensor& y) { return *static_cast<const CustomRule*>(y.attrs().payload("rule")); }
 
 Tensors run_custom_rule(const Tensor& y, const Tensor& g) {
   const auto& [name, rule] = custom_rule(y);
@@ -35,21 +36,53 @@ Tensors run_custom_rule(const Tensor& y, const Tensor& g) {
   return gradients;
 }
 
+struct HostCall {
+  std::vector<TensorType> types;
+  HostFunctionOfSeveral function;
+};
+
+const HostCall& host_call_of(const Attrs& attrs) { return *static_cast<const HostCall*>(attrs.payload("call")); }
+
+void host_call_loop(const ReferenceCall& call) {
+  const auto start = [](const HostOperand& array) {
+    return array.buffer + byte_size(array.dtype, array.layout.offset);
+  };
+  std::vector<const void*> inputs;
+  std::vector<void*> outputs;
+  for (const HostOperand& input : call.in) inputs.push_back(start(input));
+  for (const HostOperand& output : call.out) outputs.push_back(start(output));
+  host_function(call.attrs)(inputs, outputs);
+}
+
 }  // namespace
 
 const OpDef kStopGradient{
     .name = "stop_gradient", .kind = OpKind::Identity, .infer = same_type, .stops_gradient = true};
-const OpDef kCustomGradient{
-    .name = "custom_gradient", .kind = OpKind::Identity, .infer = same_type, .gradient = run_custom_rule};
+const OpDef kCustomGradient{.name = "custom_gradient",
+                            .kind = OpKind::Identity,
+                            .attributes = {{"rule", AttrType::Payload}},
+                            .infer = same_type,
+                            .gradient = run_custom_rule};
+const OpDef kGradientResult{
+    .name = "gradient", .kind = OpKind::Identity, .infer = same_type, .gradient = [](const Tensor&, const Tensor& g) {
+      return Tensors{g};
+    }};
 const OpDef kUpdateState{.name = "update_state",
                          .kind = OpKind::Identity,
+                         .attributes = {{"keep", AttrType::Real}},
                          .infer = same_type,
                          .gradient = [](const Tensor&, const Tensor& g) { return Tensors{g, {}, {}}; },
                          .updates_state = true};
 const OpDef kHostCall{
     .name = "host_call",
-    .infer = [](const OpDef&, const Tensors&,
-                const Attrs& attrs) { return TensorType{static_cast<DType>(attrs.one("dtype")), attrs.list("shape")}; },
+    .attributes = {{"call", AttrType::Payload}},
+    .infer = [](const OpDef&, const Tensors&, const Attrs& attrs) { return host_call_of(attrs).types[0]; },
+    .infer_more =
+        [](const Tensors&, const Attrs& attrs) {
+          const auto& types = host_call_of(attrs).types;
+          return std::vector(types.begin() + 1, types.end());
+        },
+    .reference = host_call_loop,
     .is_opaque = true,
     .may_fail = true};
 
@@ -58,12 +91,12 @@ Tensor stop_gradient(const Tensor& x) { return apply_op(kStopGradient, {x}); }
 Tensor custom_gradient(const std::string& name, const Tensor& value, const Tensors& arguments, GradientRule rule) {
   Tensors inputs = arguments;
   inputs.insert(inputs.begin(), value);
-  return apply_op(kCustomGradient, inputs,
-                  {.payload = std::make_shared<CustomRule>(CustomRule{name, std::move(rule)})});
+  return apply_op(kCustomGradient, inputs, {{"rule", std::make_shared<CustomRule>(CustomRule{name, std::move(rule)})}});
 }
 
 std::string op_name(const Tensor& tensor) {
-  if (tensor.made_by(kArgExtreme)) return tensor.attrs().one("largest") ? "argmax" : "argmin";
+  if (tensor.made_by(kOutput)) return op_name(tensor.input(0));
+  if (tensor.made_by(kArgExtreme)) return tensor.attrs().flag("largest") ? "argmax" : "argmin";
   return tensor.made_by(kCustomGradient) ? custom_rule(tensor).name : std::string(tensor.op().name);
 }
 
@@ -72,21 +105,28 @@ Tensor updating_state(const Tensor& value, const Tensor& state, double keep, con
     fail("a running statistic must be state, which can be written, and ", state, " is a ", state.op().name);
   }
   if (state.shape() != addend.shape()) fail("cannot add ", addend, " to the running statistic ", state);
-  return apply_op(kUpdateState, {value, state, stop_gradient(astype(addend, state.dtype()))},
-                  {.scalar = Scalar::of_real(keep)});
+  return apply_op(kUpdateState, {value, state, stop_gradient(astype(addend, state.dtype()))}, {{"keep", keep}});
 }
 
 Tensor host_call(const Tensors& inputs, const TensorType& type, HostFunction function) {
-  if (inputs.empty()) fail("host_call: needs at least one tensor");
-  auto guarded = [context = inputs[0].context().get(), function = std::move(function)](const auto& data, void* output) {
-    const CallbackScope scope(context);
-    function(data, output);
-  };
-  return apply_op(kHostCall, inputs,
-                  {.lists = {{"dtype", {static_cast<int64_t>(type.dtype)}}, {"shape", type.shape}},
-                   .payload = std::make_shared<HostFunction>(std::move(guarded))});
+  return host_call_of_several(inputs, {type}, [function = std::move(function)](const auto& data, const auto& outputs) {
+    function(data, outputs[0]);
+  })[0];
 }
 
-const HostFunction& host_function(const Attrs& attrs) { return *static_cast<const HostFunction*>(attrs.payload.get()); }
+Tensors host_call_of_several(const Tensors& inputs, std::vector<TensorType> types, HostFunctionOfSeveral function) {
+  if (inputs.empty() || types.empty()) fail("host_call: needs at least one tensor and one result");
+  auto guarded = [context = inputs[0].context().get(), function = std::move(function)](const auto& data,
+                                                                                       const auto& outputs) {
+    const CallbackScope scope(context);
+    function(data, outputs);
+  };
+  return outputs_of(apply_op(kHostCall, inputs,
+                             {{"call", std::make_shared<HostCall>(HostCall{std::move(types), std::move(guarded)})}}));
+}
+
+const HostFunctionOfSeveral& host_function(const Attrs& attrs) { return host_call_of(attrs).function; }
+
+OpList marker_ops() { return {&kStopGradient, &kCustomGradient, &kGradientResult, &kUpdateState, &kHostCall}; }
 
 }  // namespace gradloom

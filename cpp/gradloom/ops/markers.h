@@ -8,6 +8,9 @@
 namespace gradloom {
 
 extern const OpDef kStopGradient, kCustomGradient, kUpdateState, kHostCall;
+// Marks what grad() returned. Gradient rules compare and sort, so a second derivative that finds only such ops in its
+// way is zero, and not the caller's mistake.
+extern const OpDef kGradientResult;
 
 Tensor stop_gradient(const Tensor& x);
 
@@ -25,6 +28,9 @@ Tensor updating_state(const Tensor& value, const Tensor& state, double keep, con
 // Gets row-major host memory. Backends on other devices refuse it.
 using HostFunction = std::function<void(const std::vector<const void*>& inputs, void* output)>;
 Tensor host_call(const Tensors& inputs, const TensorType& type, HostFunction function);
-const HostFunction& host_function(const Attrs& attrs);
+using HostFunctionOfSeveral =
+    std::function<void(const std::vector<const void*>& inputs, const std::vector<void*>& outputs)>;
+Tensors host_call_of_several(const Tensors& inputs, std::vector<TensorType> types, HostFunctionOfSeveral function);
+const HostFunctionOfSeveral& host_function(const Attrs& attrs);
 
 }  // namespace gradloom

@@ -3,6 +3,7 @@
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/reductions.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/views.h"
 
 namespace gradloom {
@@ -34,6 +35,27 @@ Tensor float_product(const Tensor& a, const Tensor& b, const Shape& batch) {
   return product(broadcast_to(a, with_matrix(batch, m, k)), broadcast_to(b, with_matrix(batch, k, n)));
 }
 
+// Along the batch axes, the rows, the columns, and the axis that is summed over.
+Divisions matmul_divisions(const Shapes& inputs, const Shape& output, const Attrs&) {
+  const int64_t rows = std::ssize(output) - 2, columns = rows + 1, whole = Division::kWhole;
+  Divisions divisions = along_all_but({rows, columns}, inputs, output);
+  divisions.insert(divisions.end(), {{{rows, whole}, rows}, {{whole, columns}, columns}, {{columns, rows}, whole}});
+  return divisions;
+}
+
+void matmul_loop(const ReferenceCall& call) {
+  const HostOperand &a = call.in[0], &b = call.in[1];
+  const int64_t row_axis = a.layout.rank() - 2, column_axis = row_axis + 1;
+  for_each_index(call.out[0].layout.shape, [&](const Ints& index) {
+    const int64_t row = offset_of(a.layout, index) - index[column_axis] * a.layout.strides[column_axis];
+    const int64_t column = offset_of(b.layout, index) - index[row_axis] * b.layout.strides[row_axis];
+    double total = 0;
+    for (int64_t k = 0; k < a.size(-1); ++k)
+      total += a.real(row + k * a.layout.strides[column_axis]) * b.real(column + k * b.layout.strides[row_axis]);
+    call.out[0].set(index, {total});
+  });
+}
+
 }  // namespace
 
 const OpDef kMatmul{
@@ -47,8 +69,9 @@ const OpDef kMatmul{
           const Tensor &a = y.input(0), &b = y.input(1);
           return Tensors{product_laid_out_like(a, g, flipped(b)), product_laid_out_like(b, flipped(a), g)};
         },
+    .divisions = matmul_divisions,
+    .reference = matmul_loop,
     .input_arrangements = {Arrangement::Matrix, Arrangement::Matrix},
-    .batching = Batching::MatrixProduct,
     .is_product = true};
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
@@ -82,5 +105,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const Tensor result = matmul(as_float32(x), flipped(as_float32(weight)));
   return astype(bias ? result + bias : result, promote(x.dtype(), weight.dtype()));
 }
+
+OpList matmul_ops() { return {&kMatmul}; }
 
 }  // namespace gradloom

@@ -1,11 +1,14 @@
 #include "gradloom/ops/pooling.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "gradloom/ops/assembly.h"
+#include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/indexing.h"
 #include "gradloom/ops/reductions.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
 
@@ -18,13 +21,16 @@ TensorType infer_pooled(const OpDef&, const Tensors& inputs, const Attrs& attrs)
   return {DType::Float32, Window::of(attrs).output_shape(inputs[0].shape(), inputs[0].size(1))};
 }
 
-OpDef pooling_op(std::string_view name, Infer infer, decltype(OpDef::gradient) gradient) {
+OpDef pooling_op(std::string_view name, AttrSpecs more, Infer infer, decltype(OpDef::gradient) gradient,
+                 decltype(OpDef::reference) reference) {
   return {.name = name,
+          .attributes = Window::attributes(std::move(more)),
           .infer = infer,
           .gradient = gradient,
+          .divisions = along_batch,
+          .reference = reference,
           .input_arrangements = {Arrangement::ChannelsLast, Arrangement::ChannelsLast},
-          .output_arrangement = Arrangement::ChannelsLast,
-          .batching = Batching::Independent};
+          .output_arrangement = Arrangement::ChannelsLast};
 }
 
 Tensors route_to_winners(const Tensor& y, const Tensor& g) {
@@ -55,9 +61,7 @@ Window rounded_up(Window window, const Shape& images) {
 }
 
 Tensor sum_pool(const Tensor& images, const Window& window, double scale) {
-  Attrs attrs = window.attrs();
-  attrs.scalar = Scalar::of_real(scale);
-  return apply_op(kSumPool, {images}, attrs);
+  return apply_op(kSumPool, {images}, window.attrs().with("scale", scale));
 }
 
 // Averages PyTorch's uneven, overlapping windows along one axis.
@@ -86,24 +90,73 @@ Tensor adaptive_mean(const Tensor& x, int64_t axis, int64_t count) {
          along_axis((end - start) * headroom(longest), axis, x.rank());
 }
 
+// Empty if the window holds only padding.
+Ints window_winner(const Window& window, const HostOperand& images, const Ints& position) {
+  Ints best;
+  window.for_each_tap(images.layout.shape, position, [&](int64_t h, int64_t w, int64_t, int64_t) {
+    const double value = images.real(images.at(position[0], position[1], h, w));
+    if (best.empty() || value > images.get(best).real || std::isnan(value)) best = {position[0], position[1], h, w};
+  });
+  return best;
+}
+
+void max_pool_pick_loop(const ReferenceCall& call) {
+  const Window window = Window::of(call.attrs);
+  for_each_index(call.out[0].layout.shape, [&](const Ints& at) {
+    const Ints best = window_winner(window, call.in.back(), at);
+    call.out[0].set(at, best.empty() ? Scalar{call.in.size() == 1 ? -INFINITY : 0} : call.in[0].get(best));
+  });
+}
+
+void max_pool_grad_loop(const ReferenceCall& call) {
+  const Window window = Window::of(call.attrs);
+  Totals totals(call.out[0]);
+  for_each_index(call.in[0].layout.shape, [&](const Ints& at) {
+    if (const Ints best = window_winner(window, call.in[1], at); !best.empty())
+      totals[offset_of(call.out[0].layout, best)].real += call.in[0].get(at).real;
+  });
+  totals.store();
+}
+
+template <bool kTransposed>
+void sum_pool_loop(const ReferenceCall& call) {
+  const Window window = Window::of(call.attrs);
+  const HostOperand &images = kTransposed ? call.out[0] : call.in[0], &pooled = kTransposed ? call.in[0] : call.out[0];
+  Totals totals(call.out[0]);
+  for_each_index(pooled.layout.shape, [&](const Ints& at) {
+    window.for_each_tap(images.layout.shape, at, [&](int64_t h, int64_t w, int64_t, int64_t) {
+      const int64_t x = images.at(at[0], at[1], h, w), y = offset_of(pooled.layout, at);
+      totals[kTransposed ? x : y].real += call.in[0].real(kTransposed ? y : x) * call.attrs.real("scale");
+    });
+  });
+  totals.store();
+}
+
 }  // namespace
 
-const OpDef kMaxPool = pooling_op("max_pool", infer_pooled, route_to_winners);
-const OpDef kMaxPoolPick = pooling_op("max_pool_pick", infer_pooled, route_to_winners);
+const OpDef kMaxPool = pooling_op("max_pool", {}, infer_pooled, route_to_winners, max_pool_pick_loop);
+const OpDef kMaxPoolPick = pooling_op("max_pool_pick", {}, infer_pooled, route_to_winners, max_pool_pick_loop);
 const OpDef kMaxPoolGrad = pooling_op(
-    "max_pool_grad", [](const OpDef&, const Tensors& inputs, const Attrs&) { return inputs[1].type(); },
-    [](const Tensor& y, const Tensor& g) { return Tensors{apply_op(kMaxPoolPick, {g, y.input(1)}, y.attrs()), {}}; });
+    "max_pool_grad", {}, [](const OpDef&, const Tensors& inputs, const Attrs&) { return inputs[1].type(); },
+    [](const Tensor& y, const Tensor& g) { return Tensors{apply_op(kMaxPoolPick, {g, y.input(1)}, y.attrs()), {}}; },
+    max_pool_grad_loop);
 
-const OpDef kSumPool = pooling_op("sum_pool", infer_pooled, [](const Tensor& y, const Tensor& g) {
-  return Tensors{apply_op(kSumPoolGrad, {g}, y.attrs().with("size", {y.input(0).size(2), y.input(0).size(3)}))};
-});
+const OpDef kSumPool = pooling_op(
+    "sum_pool", {{"scale", AttrType::Real}}, infer_pooled,
+    [](const Tensor& y, const Tensor& g) {
+      return Tensors{apply_op(kSumPoolGrad, {g}, y.attrs().with("size", Ints{y.input(0).size(2), y.input(0).size(3)}))};
+    },
+    sum_pool_loop<false>);
 const OpDef kSumPoolGrad = pooling_op(
-    "sum_pool_grad",
+    "sum_pool_grad", {{"scale", AttrType::Real}, {"size", AttrType::List}},
     [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
       return TensorType{DType::Float32,
                         {inputs[0].size(0), inputs[0].size(1), attrs.list("size")[0], attrs.list("size")[1]}};
     },
-    [](const Tensor& y, const Tensor& g) { return Tensors{apply_op(kSumPool, {g}, y.attrs())}; });
+    [](const Tensor& y, const Tensor& g) {
+      return Tensors{sum_pool(g, Window::of(y.attrs()), y.attrs().real("scale"))};
+    },
+    sum_pool_loop<true>);
 
 Tensor max_pool(int64_t dims, const Tensor& x, const Ints& kernel, const WindowOptions& options, bool ceil_mode) {
   const std::string_view op = dims == 1 ? "max_pool1d" : "max_pool2d";
@@ -158,5 +211,7 @@ Tensor adaptive_avg_pool(int64_t dims, const Tensor& x, const Ints& output_size)
   }
   return from_images(images, x, dims, x.dtype());
 }
+
+OpList pooling_ops() { return {&kMaxPool, &kMaxPoolPick, &kMaxPoolGrad, &kSumPool, &kSumPoolGrad}; }
 
 }  // namespace gradloom

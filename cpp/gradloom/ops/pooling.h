@@ -9,7 +9,7 @@ namespace gradloom {
 extern const OpDef kMaxPool;      // (images): each window's winner.
 extern const OpDef kMaxPoolGrad;  // (pooled, images): each pooled value, added at its window's winner.
 extern const OpDef kMaxPoolPick;  // (values, images): the value at each window's winner.
-// Each window's sum times the attributes' scalar, and the transpose of that, whose output has the size "size".
+// Each window's sum times "scale", and the transpose of that, whose output has the size "size".
 extern const OpDef kSumPool, kSumPoolGrad;
 
 Tensor max_pool(int64_t dims, const Tensor& x, const Ints& kernel, const WindowOptions& options,

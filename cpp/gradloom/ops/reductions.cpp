@@ -21,6 +21,21 @@ TensorType infer_reduction(const OpDef&, const Tensors& inputs, const Attrs& att
   return type;
 }
 
+OpDef reduction_op(std::string_view name, std::string_view combine, double neutral,
+                   decltype(OpDef::gradient) gradient) {
+  return {.name = name,
+          .kind = OpKind::Reduction,
+          .attributes = {{"axes", AttrType::List}},
+          .infer = infer_reduction,
+          .gradient = gradient,
+          .divisions = [](const Shapes& inputs, const Shape& output,
+                          const Attrs& attrs) { return along_all_but(attrs.list("axes"), inputs, output); },
+          .combine = combine,
+          .neutral = neutral};
+}
+
+Tensors sum_gradient(const Tensor& y, const Tensor& g) { return {broadcast_to(g, y.input(0).shape())}; }
+
 Tensors extreme_gradient(const Tensor& y, const Tensor& g) {
   const Tensor winners = as_float32(equal(y.input(0), y));
   return {chain(g, winners * (1 / sum(winners, y.attrs().list("axes"), true)))};
@@ -51,7 +66,7 @@ Tensor reduce(const OpDef& op, const Tensor& x, const Axes& chosen, bool keepdim
   const int64_t count = reduced_count(x, axes);
   if (count == 0 && std::isinf(op.neutral)) fail(op.name, ": axes ", show(axes), " of ", x, " hold no elements");
   Tensor result = astype(x, accumulator_of(x.dtype()));
-  if (count != 1) result = apply_op(op, {result}, {{{"axes", axes}}});
+  if (count != 1) result = apply_op(op, {result}, {{"axes", axes}});
   return astype(keepdims ? result : squeeze(result, axes), result_dtype);
 }
 
@@ -111,30 +126,10 @@ Tensor from_spread(const std::string& op, const Tensor& x, const Axes& chosen, b
 
 }  // namespace
 
-const OpDef kSum{
-    .name = "sum",
-    .kind = OpKind::Reduction,
-    .infer = infer_reduction,
-    .gradient = [](const Tensor& y, const Tensor& g) { return Tensors{broadcast_to(g, y.input(0).shape())}; },
-    .combine = "add"};
-const OpDef kProd{.name = "prod",
-                  .kind = OpKind::Reduction,
-                  .infer = infer_reduction,
-                  .gradient = product_gradient,
-                  .combine = "multiply",
-                  .neutral = 1};
-const OpDef kMax{.name = "max",
-                 .kind = OpKind::Reduction,
-                 .infer = infer_reduction,
-                 .gradient = extreme_gradient,
-                 .combine = "maximum",
-                 .neutral = -INFINITY};
-const OpDef kMin{.name = "min",
-                 .kind = OpKind::Reduction,
-                 .infer = infer_reduction,
-                 .gradient = extreme_gradient,
-                 .combine = "minimum",
-                 .neutral = INFINITY};
+const OpDef kSum = reduction_op("sum", "add", 0, sum_gradient);
+const OpDef kProd = reduction_op("prod", "multiply", 1, product_gradient);
+const OpDef kMax = reduction_op("max", "maximum", -INFINITY, extreme_gradient);
+const OpDef kMin = reduction_op("min", "minimum", INFINITY, extreme_gradient);
 
 Tensor sum(const Tensor& x, const Axes& axes, bool keepdims) { return reduce(kSum, x, axes, keepdims, total_dtype(x)); }
 Tensor prod(const Tensor& x, const Axes& axes, bool keepdims) {
@@ -204,5 +199,7 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
   }
   return reshape(sum(x, axes, true), shape);
 }
+
+OpList reduction_ops() { return {&kSum, &kProd, &kMax, &kMin}; }
 
 }  // namespace gradloom

@@ -4,20 +4,37 @@
 
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/core/random.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/views.h"
 
 namespace gradloom {
+namespace {
 
-const OpDef kLiteral{.name = "literal", .kind = OpKind::Literal};
-const OpDef kIota{.name = "iota"};
+void iota_loop(const ReferenceCall& call) {
+  for_each_index(call.out[0].layout.shape, [&](const Ints& at) { call.out[0].set(at, Scalar::of_integer(at[0])); });
+}
+
+void random_loop(const ReferenceCall& call) {
+  const uint64_t key = random_key(call.in[0].get({0}).integer, call.in[0].get({1}).integer, call.attrs.one("stream"));
+  uint64_t index = 0;
+  for_each_index(call.out[0].layout.shape, [&](const Ints& at) { call.out[0].set(at, {random_unit(key, index++)}); });
+}
+
+}  // namespace
+
+const OpDef kLiteral{.name = "literal", .kind = OpKind::Literal, .attributes = {{"value", AttrType::Scalar}}};
+const OpDef kIota{.name = "iota", .reference = iota_loop};
 const OpDef kRandom{.name = "random",
+                    .attributes = {{"shape", AttrType::List}, {"stream", AttrType::Integer}},
                     .infer = [](const OpDef&, const Tensors&,
                                 const Attrs& attrs) { return TensorType{DType::Float32, attrs.list("shape")}; },
+                    .reference = random_loop,
                     .is_random = true};
 
 Tensor literal(const ContextPtr& context, Scalar value, DType dtype) {
-  return source_op(context, kLiteral, {dtype, {}}, {.scalar = value.as(dtype)});
+  return source_op(context, kLiteral, {dtype, {}}, {{"value", value.as(dtype)}});
 }
 
 Tensor real_like(const Tensor& like, double value) {
@@ -62,15 +79,16 @@ Tensor arange(const ContextPtr& context, Scalar start, Scalar stop, Scalar step,
 
 Tensor random_uniform(const ContextPtr& context, const Shape& shape) {
   // Planning a graph numbers its streams anew, from zero and in this order.
-  return apply_op(kRandom, {context->random_state()},
-                  {{{"shape", shape}, {"stream", {context->next_random_stream()}}}});
+  return apply_op(kRandom, {context->random_state()}, {{"shape", shape}, {"stream", context->next_random_stream()}});
 }
 
 std::optional<Scalar> literal_value(const Tensor& tensor) {
   // Bounded, so that a long chain of views costs linear time.
   const Tensor* source = &tensor;
   for (int depth = 0; depth < 8 && source->op().kind == OpKind::View; ++depth) source = &source->input(0);
-  return source->made_by(kLiteral) ? std::optional(source->attrs().scalar) : std::nullopt;
+  return source->made_by(kLiteral) ? std::optional(source->attrs().scalar("value")) : std::nullopt;
 }
+
+OpList source_ops() { return {&kLiteral, &kIota, &kRandom}; }
 
 }  // namespace gradloom

@@ -44,6 +44,7 @@ Tensors slice_gradient(const Tensor& y, const Tensor& incoming) {
 const OpDef kReshape{
     .name = "reshape",
     .kind = OpKind::View,
+    .attributes = {{"shape", AttrType::List}},
     .infer = infer_from_shape,
     .gradient = [](const Tensor& y, const Tensor& g) { return Tensors{reshape(g, y.input(0).shape())}; },
     .simplify =
@@ -55,6 +56,7 @@ const OpDef kReshape{
 const OpDef kPermute{
     .name = "permute",
     .kind = OpKind::View,
+    .attributes = {{"axes", AttrType::List}},
     .infer =
         [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
           return TensorType{inputs[0].dtype(), permuted(inputs[0].shape(), attrs.list("axes"))};
@@ -67,17 +69,30 @@ const OpDef kPermute{
         [](const Tensor& y) {
           return y.input(0).made_by(kPermute) ? permute_directly(y.input(0), y.attrs().list("axes")) : Tensor();
         },
+    .divisions =
+        [](const Shapes&, const Shape&, const Attrs& attrs) {
+          Divisions divisions;
+          for (int64_t source : attrs.list("axes")) divisions.push_back({{source}, std::ssize(divisions)});
+          return divisions;
+        },
     .view = [](const Layout& input, const Attrs& attrs) { return std::optional(input.permute(attrs.list("axes"))); }};
 
 const OpDef kBroadcast{.name = "broadcast",
                        .kind = OpKind::View,
+                       .attributes = {{"shape", AttrType::List}},
                        .infer = infer_from_shape,
                        .gradient = [](const Tensor&, const Tensor& g) { return Tensors{g}; },
+                       .divisions = [](const Shapes& inputs, const Shape& output,
+                                       const Attrs&) { return along_all_but({}, inputs, output); },
                        .view = [](const Layout& input,
                                   const Attrs& attrs) { return std::optional(input.broadcast(attrs.list("shape"))); }};
 
 const OpDef kSlice{.name = "slice",
                    .kind = OpKind::View,
+                   .attributes = {{"axis", AttrType::Integer},
+                                  {"start", AttrType::Integer},
+                                  {"count", AttrType::Integer},
+                                  {"step", AttrType::Integer}},
                    .infer =
                        [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
                          TensorType type = inputs[0].type();
@@ -85,6 +100,7 @@ const OpDef kSlice{.name = "slice",
                          return type;
                        },
                    .gradient = slice_gradient,
+                   .divisions = across_axis,
                    .view =
                        [](const Layout& input, const Attrs& attrs) {
                          return std::optional(
@@ -101,7 +117,7 @@ Tensor reshape(const Tensor& x, Shape shape) {
   if (element_count(shape) != x.count() || (unknown != shape.end() && known == 0)) {
     fail("reshape: cannot give ", x, " the shape ", show(asked));
   }
-  return shape == x.shape() ? x : apply_op(kReshape, {x}, {{{"shape", shape}}});
+  return shape == x.shape() ? x : apply_op(kReshape, {x}, {{"shape", shape}});
 }
 
 Tensor flatten(const Tensor& x, int64_t first_axis, int64_t last_axis) {
@@ -137,7 +153,7 @@ Tensor permute_dims(const Tensor& x, Ints axes) {
     fail("permute_dims: ", show(axes), " does not list every axis of ", x);
   }
   for (int64_t& axis : axes) axis = checked_axis("permute_dims", x, axis);
-  return std::ranges::is_sorted(axes) ? x : apply_op(kPermute, {x}, {{{"axes", axes}}});
+  return std::ranges::is_sorted(axes) ? x : apply_op(kPermute, {x}, {{"axes", axes}});
 }
 
 Tensor moveaxis(const Tensor& x, int64_t source, int64_t destination) {
@@ -156,7 +172,7 @@ Tensor transposed(const Tensor& x) { return permute_directly(x, swapping(x.rank(
 
 Tensor broadcast_to(const Tensor& x, const Shape& shape) {
   if (broadcast_shapes(x.shape(), shape) != shape) fail("broadcast_to: cannot broadcast ", x, " to ", show(shape));
-  return shape == x.shape() ? x : apply_op(kBroadcast, {x}, {{{"shape", shape}}});
+  return shape == x.shape() ? x : apply_op(kBroadcast, {x}, {{"shape", shape}});
 }
 
 Tensor slice(const Tensor& x, int64_t axis, int64_t start, int64_t count, int64_t step) {
@@ -170,7 +186,7 @@ Tensor slice(const Tensor& x, int64_t axis, int64_t start, int64_t count, int64_
                      x);
   }
   if (count == size && step == 1) return x;
-  return apply_op(kSlice, {x}, {{{"axis", {axis}}, {"start", {start}}, {"count", {count}}, {"step", {step}}}});
+  return apply_op(kSlice, {x}, {{"axis", axis}, {"start", start}, {"count", count}, {"step", step}});
 }
 
 Tensor flip(const Tensor& x, const std::optional<Ints>& axes) {
@@ -226,5 +242,7 @@ Tensor along_axis(const Tensor& vector, int64_t axis, int64_t rank) {
   shape[0] = vector.count();
   return reshape(vector, shape);
 }
+
+OpList view_ops() { return {&kReshape, &kPermute, &kBroadcast, &kSlice}; }
 
 }  // namespace gradloom

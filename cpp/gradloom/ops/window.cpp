@@ -36,11 +36,16 @@ Window Window::of(const Attrs& attrs) {
 
 Attrs Window::attrs() const {
   const auto list = [](const Pair& pair) { return Ints{pair[0], pair[1]}; };
-  return {{{"kernel", list(kernel)},
-           {"stride", list(stride)},
-           {"dilation", list(dilation)},
-           {"before", list(before)},
-           {"after", list(after)}}};
+  return {{"kernel", list(kernel)},
+          {"stride", list(stride)},
+          {"dilation", list(dilation)},
+          {"before", list(before)},
+          {"after", list(after)}};
+}
+
+AttrSpecs Window::attributes(AttrSpecs more) {
+  for (const char* name : {"kernel", "stride", "dilation", "before", "after"}) more.push_back({name, AttrType::List});
+  return more;
 }
 
 Window Window::checked(std::string_view op, int64_t dims, const Tensor& images, const Ints& kernel,

@@ -23,6 +23,8 @@ struct Window {
   static Window checked(std::string_view op, int64_t dims, const Tensor& images, const Ints& kernel,
                         const WindowOptions& options);
   Attrs attrs() const;
+  // Those of attrs(), and `more`.
+  static AttrSpecs attributes(AttrSpecs more = {});
 
   int64_t span(int axis) const { return (kernel[axis] - 1) * dilation[axis] + 1; }
   int64_t output_size(int axis, int64_t input_size) const {
@@ -34,6 +36,17 @@ struct Window {
   // The input position under tap `tap` of output position `position`; it may lie in the padding.
   int64_t source(int axis, int64_t position, int64_t tap) const {
     return position * stride[axis] - before[axis] + tap * dilation[axis];
+  }
+  // Calls `tap(row, column, kernel row, kernel column)` for each tap that lies inside `images` of the window at
+  // `position`.
+  template <class Tap>
+  void for_each_tap(const Shape& images, const Ints& position, Tap tap) const {
+    for (int64_t i = 0; i < kernel[0]; ++i) {
+      for (int64_t j = 0; j < kernel[1]; ++j) {
+        const int64_t h = source(0, position[2], i), w = source(1, position[3], j);
+        if (h >= 0 && h < images[2] && w >= 0 && w < images[3]) tap(h, w, i, j);
+      }
+    }
   }
   void check_fits(std::string_view op, const Tensor& x, const Shape& images) const;
 };

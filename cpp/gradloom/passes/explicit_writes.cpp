@@ -26,7 +26,7 @@ void add_side_effects(Graph& graph) {
     const auto [entry, is_first] = write_of.try_emplace(state.node(), graph.writes.size());
     if (is_first) graph.writes.push_back({state, state});
     Tensor& value = graph.writes[entry->second].value;
-    value = astype(value * node.attrs().scalar.real + node.input(2), state.dtype());
+    value = astype(value * node.attrs().real("keep") + node.input(2), state.dtype());
   }
 }
 

@@ -56,7 +56,8 @@ class Lowering {
     number_random_streams();
     // A run that raises changes nothing. A backward graph computes its loss, and that checks what the gradients would.
     order_steps(schedule_, wanted, written, [&](const KernelStep& kernel) {
-      return kernel.op->may_fail && (graph.checked.empty() || !kernel.attrs.has("rechecks"));
+      return kernel.op->may_fail &&
+             (graph.checked.empty() || !kernel.attrs.has("rechecks") || !kernel.attrs.flag("rechecks"));
     });
   }
 
@@ -236,6 +237,11 @@ class Lowering {
     if (op.is_product && (node.input(0).count() == 0 || node.input(1).count() == 0))
       return store(constant({}, node.dtype()), result);
     KernelStep step{{.outputs = {result}, .name = node.name()}, &op, node.attrs()};
+    if (op.infer_more) {
+      for (const TensorType& type : op.infer_more(node.inputs(), node.attrs()))
+        step.outputs.push_back(new_operand(type, order_of(op.output_arrangement, std::ssize(type.shape))));
+      all_outputs_[node.node()] = step.outputs;
+    }
     for (size_t i = 0; i < node.inputs().size(); ++i)
       step.inputs.push_back(arranged(node.input(i), op.input_arrangements[i > 0]));
     if (op.is_product && target_.takes_narrow_inputs) skip_widening(step);
@@ -247,13 +253,14 @@ class Lowering {
     Value value;
     switch (node.op().kind) {
       case OpKind::Leaf: value.operand = leaf_operand(node); break;
-      case OpKind::Literal: value = constant(node.attrs().scalar, node.dtype()); break;
+      case OpKind::Literal: value = constant(node.attrs().scalar("value"), node.dtype()); break;
       case OpKind::Identity: value = value_of(node.input(0)); break;
       case OpKind::View: value = lower_view(node); break;
       case OpKind::Elementwise: value.operand = lower_elementwise(node); break;
       case OpKind::Reduction: value.operand = lower_reduction(node); break;
       case OpKind::Assembly: value.operand = lower_assembly(node); break;
       case OpKind::Kernel: value.operand = lower_kernel(node); break;
+      case OpKind::Output: value.operand = all_outputs_.at(node.input(0).node()).at(node.attrs().one("index")); break;
     }
     values_.emplace(node.node(), std::move(value));
   }
@@ -276,13 +283,14 @@ class Lowering {
         by_creation[kernel->attrs.one("stream")] = kernel;
     }
     int64_t stream = 0;
-    for (const auto& [created, step] : by_creation) step->attrs = step->attrs.with("stream", {stream++});
+    for (const auto& [created, step] : by_creation) step->attrs = step->attrs.with("stream", stream++);
   }
 
   const Target& target_;
   TensorTest is_invariant_;
   Schedule schedule_;
   NodeMap<Value> values_;
+  std::unordered_map<const Node*, std::vector<Operand>> all_outputs_;  // Of the nodes that have several.
   std::unordered_map<const Storage*, int> leaf_buffers_;
   std::map<std::pair<const Node*, Ints>, Operand> copies_;
   // By buffer: the 16-bit elements that it is a float32 copy of, in the same order.

@@ -8,6 +8,8 @@ namespace gradloom {
 
 // Turns stored gradients, running statistics and the random state into plain writes, one per leaf.
 Graph with_explicit_writes(const Graph& graph);
+// Replaces each op that the backend has no kernel for by its decomposition, if it has one.
+Graph decompose(Graph graph, const Target& target);
 // Drops markers, dead and repeated nodes and neutral operands, and folds literals.
 Graph simplify(const Graph& graph);
 // Moves an unchanging per-channel scale, such as batch norm's, from a convolution's output into its weights.

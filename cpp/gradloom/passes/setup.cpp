@@ -44,9 +44,14 @@ void hoist_setup(Schedule& schedule) {
   // Last step first, as one that stays in the run would need its own inputs kept instead.
   std::vector<bool> is_read_by_setup(buffers.size());
   for (auto step = schedule.steps.rbegin(); step != schedule.steps.rend(); ++step) {
-    const int output = step->writes()[0];
-    if (!is_read_by_setup[output] && buffers[output].bytes > std::max(worth[output], kNegligibleBytes))
-      buffers[output].is_invariant = false;
+    const Indices writes = step->writes();
+    const auto is_wasteful = [&](int output) {
+      return buffers[output].bytes > std::max(worth[output], kNegligibleBytes);
+    };
+    if (std::ranges::any_of(writes, is_wasteful) &&
+        std::ranges::none_of(writes, [&](int output) { return is_read_by_setup[output]; })) {
+      for (int output : writes) buffers[output].is_invariant = false;
+    }
     if (!is_hoisted(*step)) continue;
     for (int buffer : step->reads()) is_read_by_setup[buffer] = true;
   }

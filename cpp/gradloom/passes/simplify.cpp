@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <unordered_set>
 
 #include "gradloom/core/node_map.h"
@@ -14,13 +13,10 @@ namespace {
 
 struct ValueHash {
   size_t operator()(const Tensor& tensor) const {
-    uint64_t hash =
-        mix64(reinterpret_cast<uintptr_t>(&tensor.op()) + std::bit_cast<uint64_t>(tensor.attrs().scalar.real));
+    uint64_t hash = mix64(reinterpret_cast<uintptr_t>(&tensor.op()));
     for (const Tensor& input : tensor.inputs()) hash = mix64(hash + input.node()->id);
     for (int64_t size : tensor.shape()) hash = mix64(hash + size);
-    for (const auto& entry : tensor.attrs().lists) {
-      for (int64_t value : entry.second) hash = mix64(hash + value);
-    }
+    for (int64_t word : tensor.attrs().bits()) hash = mix64(hash + word);
     return hash;
   }
 };

@@ -31,17 +31,17 @@ std::vector<Cut> possible_cuts(const Step& whole) {
     }
     return {cut};
   }
-  const Cut shared_weights{{0, -1}, {0}};
-  switch (whole.as<KernelStep>()->op->batching) {
-    case Batching::Rows: return step.shape().size() > 1 ? std::vector{along_first} : std::vector<Cut>();
-    case Batching::Independent: return {along_first};
-    case Batching::SharedWeights: return {shared_weights};
-    case Batching::Summed: return {{{0, 0}, {-1}, true}};
-    case Batching::MatrixProduct:
-      return step.shape().size() > 2 ? std::vector{along_first}
-                                     : std::vector<Cut>{shared_weights, {{1, 0}, {-1}, true}};
-    default: return {};
+  const KernelStep& kernel = *whole.as<KernelStep>();
+  Shapes shapes;
+  for (const Operand& input : step.inputs) shapes.push_back(input.layout.shape);
+  std::vector<Cut> cuts;
+  for (const auto& [inputs, output] : divisions_of(*kernel.op, shapes, step.shape(), kernel.attrs)) {
+    // The batch is outermost in what a step gives or, if it sums, in what it reads last.
+    const bool sums = output == Division::kWhole;
+    if (inputs[0] == Division::kWhole || (sums ? inputs.back() : output) != 0) continue;
+    cuts.push_back({{inputs.begin(), inputs.end()}, std::vector<int>(step.outputs.size(), sums ? -1 : 0), sums});
   }
+  return cuts;
 }
 
 // What every slice reads or adds to in full.

@@ -28,7 +28,7 @@ struct Listing {
 };
 
 std::string operation(const Tensor& node) {
-  return node.op().kind == OpKind::Literal ? text("literal ", node.attrs().scalar.real) : op_name(node);
+  return node.op().kind == OpKind::Literal ? text("literal ", node.attrs().scalar("value").real) : op_name(node);
 }
 
 // Graphviz reads backslash escapes and character entities in a label.

@@ -14,8 +14,7 @@ bool has_images(const Graph& graph) {
 }
 
 Schedule schedule_of(const Graph& source, const Target& target) {
-  Graph graph = with_explicit_writes(source);
-
+  Graph graph = decompose(with_explicit_writes(source), target);
   if (target.optimizes) {
     verify(graph = simplify(graph), "simplify");
     if (has_images(graph)) {
@@ -23,7 +22,7 @@ Schedule schedule_of(const Graph& source, const Target& target) {
       verify(graph = fold_scales(graph), "fold scales");
     }
   } else {
-    verify(graph, "explicit writes");
+    verify(graph, "decompose");
   }
   Schedule schedule = lower(graph, target);
   verify(schedule, "lower");

@@ -35,7 +35,10 @@ Tensors worth_remembering(const Tensors& order) {
   int64_t room = Memos::kMostBytes / 2;
   for (auto node = order.rbegin(); node != order.rend() && chosen.size() < kMostMemosPerRead; ++node) {
     const int64_t bytes = byte_size(node->dtype(), node->count());
-    if (!is_computed(*node) || node->weak().use_count() == uses[node->node()] + 1 || bytes > room) continue;
+    // A memo would hide the node's other outputs.
+    if (!is_computed(*node) || node->op().infer_more || node->weak().use_count() == uses[node->node()] + 1 ||
+        bytes > room)
+      continue;
     chosen.push_back(*node);
     room -= bytes;
   }
@@ -47,7 +50,7 @@ Tensors worth_remembering(const Tensors& order) {
 Tensor as_read(const Tensor& original, const Tensor& rebuilt) {
   if (has_memo(original)) return original.node()->memo;
   if (!rebuilt.op().is_random) return rebuilt;
-  return apply_op(rebuilt.op(), rebuilt.inputs(), rebuilt.attrs().with("stream", {-2 - rebuilt.attrs().one("stream")}));
+  return apply_op(rebuilt.op(), rebuilt.inputs(), rebuilt.attrs().with("stream", -2 - rebuilt.attrs().one("stream")));
 }
 
 }  // namespace

@@ -24,8 +24,7 @@ class Recipe : public Fingerprint {
       add_op(kernel->op);
       add_operands(kernel->inputs);
       add_operands(kernel->outputs);
-      for (const auto& entry : kernel->attrs.lists) add_list(entry.second);
-      add_scalar(kernel->attrs.scalar);
+      add_list(kernel->attrs.bits());
       if (kernel->epilogue) add_map(*kernel->epilogue);
     }
   }

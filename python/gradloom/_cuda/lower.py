@@ -31,7 +31,8 @@ def _job(function: str, header: str, step: Step, threads: int, lowering: Lowerin
     job.write("out0", step.outputs[0])
     if step.inputs:
         job.members.append(f"using Value = {STORED_TYPES[step.inputs[0].dtype]};")
-    job.members.append(f"static DEVICE float scalar() {{ return {literal(step.scalar, 'float32')}; }}")
+    scalar = step.attrs.get("epsilon", step.attrs.get("scale", 0.0))
+    job.members.append(f"static DEVICE float scalar() {{ return {literal(scalar, 'float32')}; }}")
     if step.kernel in INDEX_FAULTS:
         job.write("fault", lowering.fault)
         job.constants["fault_kind"] = list(INDEX_FAULTS).index(step.kernel) + 1
@@ -55,9 +56,9 @@ def _rows(step: Step, lowering: Lowering) -> list[Job]:
     job.constants["row_threads"] = row_threads
     job.shared_bytes = FOLD_BYTES
     if step.kernel == "label_loss":
-        job.members.append(f"static constexpr int64 ignore = {literal(step.attrs['ignore'][0], 'int64')};")
+        job.members.append(f"static constexpr int64 ignore = {literal(step.attrs['ignore'], 'int64')};")
     elif step.kernel == "arg_extreme":
-        job.constants |= {"largest": bool(step.attrs["largest"][0]), "nan_first": True}
+        job.constants |= {"largest": step.attrs["largest"], "nan_first": True}
     elif step.kernel == "cumulative_sum":
         job.members.append(f"using Total = {'double' if step.inputs[0].dtype == 'float32' else 'uint64'};")
     return [job]
@@ -65,7 +66,7 @@ def _rows(step: Step, lowering: Lowering) -> list[Job]:
 
 def _argsort(step: Step, lowering: Lowering) -> list[Job]:
     (values,), (out,) = step.inputs, step.outputs
-    columns, largest = values.shape[-1], bool(step.attrs["largest"][0])
+    columns, largest = values.shape[-1], step.attrs["largest"]
     constants = {"rows": values.count // columns, "columns": columns, "largest": largest, "nan_first": largest}
     merges = (ceil_div(columns, SORTED_RUN) - 1).bit_length()
     spares = [lowering.scratch("int64", values.shape) for _ in range(min(merges, 2))]
@@ -86,7 +87,7 @@ def _indexing(step: Step, lowering: Lowering) -> list[Job]:
         return zeroing_jobs(out, lowering)
     constants = dict(zip(("outer", "picks", "inner"), indices.shape, strict=True))
     constants |= zip(("outer_stride", "pick_stride", "inner_stride"), indices.strides, strict=True)
-    constants["wraps"] = bool(step.attrs["wraps"][0])
+    constants["wraps"] = step.attrs["wraps"]
     if step.kernel == "gather":
         takes_rows = indices.strides[2] == 0 and source.has_packs(4) and out.has_packs(4)
         constants |= {"size": source.shape[1], "width": 4 if takes_rows else 1}
@@ -99,7 +100,7 @@ def _indexing(step: Step, lowering: Lowering) -> list[Job]:
 
 
 def _source(step: Step, lowering: Lowering) -> list[Job]:
-    count, stream = step.outputs[0].count, step.attrs.get("stream", [0])[0]
+    count, stream = step.outputs[0].count, step.attrs.get("stream", 0)
     return [_job(step.kernel, "sources", step, count, lowering, count=count, stream=stream)]
 
 

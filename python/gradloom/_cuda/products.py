@@ -102,7 +102,7 @@ def _matmul(step: Step) -> Implicit:
 def _convolution(step: Step) -> Implicit:
     (a, b), (out,) = step.inputs, step.outputs
     images, results = {"conv": (a, out), "conv_input_grad": (out, a), "conv_filter_grad": (a, b)}[step.kernel]
-    groups, taps = step.attrs["groups"][0], math.prod(step.attrs["kernel"])
+    groups, taps = step.attrs["groups"], math.prod(step.attrs["kernel"])
     channels, filters = images.shape[1] // groups, results.shape[1] // groups
     pixels = results.count // results.shape[1]
 

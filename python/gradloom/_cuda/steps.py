@@ -85,8 +85,7 @@ class Step:
     kernel: str
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
-    attrs: dict[str, list[int]] = field(default_factory=dict)
-    scalar: float = 0
+    attrs: dict[str, Any] = field(default_factory=dict)
     code: Sequence[Instruction] = ()
     results: Sequence[Result] = ()
     epilogue: Step | None = None
@@ -106,7 +105,6 @@ def parse_step(raw: dict[str, Any], product_buffer: int | None = None) -> Step:
         [operand(item) for item in raw["inputs"]],
         [operand(item) for item in raw["outputs"]],
         raw["attrs"],
-        raw["scalar"],
         [Instruction(**{**item, "dtype": str(item["dtype"])}) for item in raw["code"]],
         [Result(**item) for item in raw["results"]],
         raw["epilogue"] and parse_step(raw["epilogue"], raw["outputs"][0]["buffer"]),

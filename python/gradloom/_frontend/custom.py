@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -93,27 +92,23 @@ def _checked(name: str, result: object, shape: tuple[int, ...], dtype: str) -> A
     return np.require(array, dtype, ["C", "A", "E"])
 
 
-def _on_host(function: Function, tensors: Sequence[Tensor], shape: Sequence[int], dtype: str) -> Tensor:
-    return tensors[0].context._wrap(_core.host_call([tensor._handle for tensor in tensors], shape, dtype, function))
+def _on_host(function: Function, tensors: Sequence[Tensor], types: Sequence[tuple[str, Sequence[int]]]) -> list[Tensor]:
+    return list(map(tensors[0].context._wrap, _core.host_call([tensor._handle for tensor in tensors], types, function)))
 
 
 def _gradient_on_host(name: str, gradient: Function) -> Function:
-    """One call gives all gradients, so they travel end to end in one vector."""
-
     def rule(incoming: Tensor, output: Tensor, *arguments: Tensor, **settings: object) -> list[Tensor]:
-        shapes, ends = [x.shape for x in arguments], list(itertools.accumulate(x.size for x in arguments))
+        shapes, inputs = [x.shape for x in arguments], [incoming, output, *arguments]
 
-        def joined(*arrays: Array) -> Array:
+        def call(*arrays: Array) -> list[Array]:
             gradients = _one_per_argument(name, gradient(*arrays, **settings), len(shapes))
-            parts = [
+            return [
                 _checked(f"{name}: its gradient", np.zeros(shape) if part is None else part, shape, "float32")
                 for part, shape in zip(gradients, shapes, strict=True)
             ]
-            return np.concatenate(parts, axis=None)
 
-        call = custom_op(lambda *tensors: _on_host(joined, tensors, ends[-1:], "float32"), name=f"{name}'s gradient")
-        vector = call(incoming, output, *arguments)
-        return [vector[end - x.size : end].reshape(x.shape) for x, end in zip(arguments, ends, strict=True)]
+        final = custom_op(lambda tensor: tensor, name=f"{name}'s gradient")
+        return list(map(final, _on_host(call, inputs, [("float32", shape) for shape in shapes])))
 
     return rule
 
@@ -159,9 +154,9 @@ def numpy_op(
         result_shape = tensors[0].shape if sizes is None else tuple(ints(sizes))
         result_dtype = dtype_name(tensors[0].dtype if dtype is None else dtype)
 
-        def call(*arrays: Array) -> Array:
-            return _checked(label, function(*arrays, **settings), result_shape, result_dtype)
+        def call(*arrays: Array) -> list[Array]:
+            return [_checked(label, function(*arrays, **settings), result_shape, result_dtype)]
 
-        return _on_host(call, tensors, result_shape, result_dtype)
+        return _on_host(call, tensors, [(result_dtype, result_shape)])[0]
 
     return custom_op(build, _gradient_on_host(label, gradient) if gradient else None, name=label)

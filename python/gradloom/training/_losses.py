@@ -111,7 +111,7 @@ def _data_total(divisor: Node, varying: set[int], count: int) -> Node | None:
         if len(operands) != 2 or (operands[0].id in varying) == (operands[1].id in varying):
             return None
         inner, other = operands if operands[0].id in varying else operands[::-1]
-        guard = under(other, "cast").attrs["real"] if under(other, "cast").op == "literal" else math.inf
+        guard = under(other, "cast").attrs["value"] if under(other, "cast").op == "literal" else math.inf
         is_factor = divisor.op == "multiply" or (divisor.op == "divide" and operands[0].id in varying)
         if not is_factor and guard > {"maximum": 1, "where": 1, "add": 1e-4}.get(divisor.op, -math.inf):
             return None

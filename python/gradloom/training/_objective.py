@@ -197,9 +197,9 @@ def _predictions(
         axes = list({axis for node in nodes if (axis := _normalized_axis(node, output)) in axes})
     own = [node for node in losses if under(node.inputs[1], "reshape", "cast").id == target._handle.id]
     if len(axes) == 1 and (own or not losses):
-        cases = [(output, axes[0], target, own[0].attrs["ignore"][0] if own else IGNORED_LABEL)]
+        cases = [(output, axes[0], target, own[0].attrs["ignore"] if own else IGNORED_LABEL)]
     elif len(losses) == 1 or (losses and isinstance(output, Tensor)):
-        cases = [(wrap(node.inputs[0]), 1, wrap(node.inputs[1]), node.attrs["ignore"][0]) for node in losses]
+        cases = [(wrap(node.inputs[0]), 1, wrap(node.inputs[1]), node.attrs["ignore"]) for node in losses]
     else:
         return None
     # A mean that divides by the sum of a mask leaves out the labels that the mask does.

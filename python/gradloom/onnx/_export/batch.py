@@ -13,8 +13,6 @@ from .elementwise import ELEMENTWISE
 
 Handle = _core.Tensor
 
-_ROWS = ("softmax", "log_softmax", "standardize", "cumulative_sum", "arg_extreme", "argsort")
-_IMAGES = ("max_pool", "sum_pool", "sum_pool_grad", "conv", "conv_input_grad", "label_loss")
 MARKERS = ("stop_gradient", "custom_gradient", "gradient")
 
 
@@ -80,7 +78,7 @@ class _Spread:
         operand = node.inputs[slot]
         if node.op == "reshape":
             return self._reshaped(node, operand.shape, place, node.shape)
-        if node.op in ("slice", "assemble") and node.attrs["axis"] == [place.axis]:
+        if node.op in ("slice", "assemble") and node.attrs["axis"] == place.axis:
             return _in_blocks(node, operand.shape[place.axis] // place.outer, node)
         for axis, source in _axis_sources(node, slot).items():
             if source == place.axis and node.shape[axis] == operand.shape[source]:
@@ -95,7 +93,7 @@ class _Spread:
             if self._size == 1 and source.id in self._places:  # Which of several axes of size 1 is already settled.
                 return []
             return [(source, self._reshaped(node, node.shape, place, source.shape))]
-        if node.op in ("slice", "assemble") and node.attrs["axis"] == [place.axis]:
+        if node.op in ("slice", "assemble") and node.attrs["axis"] == place.axis:
             return [(x, _in_blocks(node, node.shape[place.axis] // place.outer, x)) for x in node.inputs]
         sources = [(operand, _axis_sources(node, slot).get(place.axis)) for slot, operand in enumerate(operands(node))]
         if node.op in ELEMENTWISE or node.op == "broadcast":
@@ -116,33 +114,13 @@ class _Spread:
 
 def _in_blocks(node: Handle, block: int, tensor: Handle) -> Place:
     """The place in `tensor`, where `node` cuts or joins between whole batches, as an RNN does between its steps."""
-    attrs, (axis,) = node.attrs, node.attrs["axis"]
-    marks = [*attrs.get("start", ()), *attrs.get("starts", ()), *(x.shape[axis] for x in (node, *node.inputs))]
-    if any(mark % block for mark in marks) or attrs.get("step", [1]) != [1] or not tensor.shape[axis]:
+    attrs, axis = node.attrs, node.attrs["axis"]
+    marks = [attrs.get("start", 0), *attrs.get("starts", ()), *(x.shape[axis] for x in (node, *node.inputs))]
+    if any(mark % block for mark in marks) or attrs.get("step", 1) != 1 or not tensor.shape[axis]:
         raise FixedBatchError(node)
     return Place(axis, tensor.shape[axis] // block)
 
 
 def _axis_sources(node: Handle, slot: int) -> dict[int, int]:
     """For each axis along which the op treats elements one by one, that axis in the operand at `slot`."""
-    op, attrs, rank = node.op, node.attrs, len(node.shape)
-    if op in ELEMENTWISE or op in (*MARKERS, "broadcast"):
-        added = rank - len(node.inputs[slot].shape)
-        return {axis: axis - added for axis in range(added, rank)}
-    if op == "permute":
-        return dict(enumerate(attrs["axes"]))
-    if op in _IMAGES:
-        return {} if slot and op != "label_loss" else {0: 0}
-    if op in _ROWS:
-        along = [rank - 1]
-    elif op in ("sum", "prod", "max", "min"):
-        along = attrs["axes"]
-    elif op in ("slice", "assemble"):
-        along = attrs["axis"]
-    elif op == "matmul":
-        along = [rank - 1 - slot]
-    elif op == "gather":
-        along = [] if slot else [1]
-    else:
-        along = [1] if op == "scatter_add" else list(range(rank))
-    return {axis: axis for axis in range(rank) if axis not in along}
+    return {axis: inputs[slot] for inputs, axis in node.divisions if axis >= 0 and inputs[slot] >= 0}

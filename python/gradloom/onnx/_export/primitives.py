@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .._values import FLOAT_DTYPES
 from .batch import MARKERS
 from .elementwise import ELEMENTWISE, write_elementwise
 from .writer import Handle, Writer
@@ -35,7 +34,7 @@ def _stored(w: Writer, node: Handle) -> str:
 
 @_writes("literal")
 def _literal(w: Writer, node: Handle) -> str:
-    return w.number(node.attrs["real" if node.dtype.name in FLOAT_DTYPES else "integer"], node.dtype)
+    return w.number(node.attrs["value"], node.dtype)
 
 
 @_writes("iota")
@@ -69,7 +68,7 @@ def _broadcast(w: Writer, node: Handle, x: str) -> str:
 
 @_writes("slice")
 def _slice(w: Writer, node: Handle, x: str) -> str:
-    (axis,), (start,), (count,), (step,) = (node.attrs[key] for key in ("axis", "start", "count", "step"))
+    axis, start, count, step = (node.attrs[key] for key in ("axis", "start", "count", "step"))
     end = start + count * step
     return w(
         "Slice", x, w.extent(node, axis, start), w.extent(node, axis, end if end >= 0 else -(2**63)), [axis], [step]
@@ -78,7 +77,7 @@ def _slice(w: Writer, node: Handle, x: str) -> str:
 
 @_writes("assemble")
 def _assemble(w: Writer, node: Handle, *operands: str) -> str:
-    (axis,), pieces, end = node.attrs["axis"], [], 0
+    axis, pieces, end = node.attrs["axis"], [], 0
     placed = [
         (start, x.shape[axis], name) for start, x, name in zip(node.attrs["starts"], node.inputs, operands, strict=True)
     ]
@@ -110,7 +109,7 @@ def _softmax(w: Writer, node: Handle, x: str) -> str:
 
 @_writes("standardize")
 def _standardize(w: Writer, node: Handle, x: str) -> str:
-    return w("LayerNormalization", x, w.number(np.ones(node.shape[-1])), epsilon=float(node.attrs["real"]))
+    return w("LayerNormalization", x, w.number(np.ones(node.shape[-1])), epsilon=node.attrs["epsilon"])
 
 
 @_writes("cumulative_sum")
@@ -120,17 +119,17 @@ def _cumulative_sum(w: Writer, node: Handle, x: str) -> str:
 
 @_writes("arg_extreme")
 def _arg_extreme(w: Writer, node: Handle, x: str) -> str:
-    return w("ArgMax" if node.attrs["largest"][0] else "ArgMin", x, axis=len(node.shape) - 1)
+    return w("ArgMax" if node.attrs["largest"] else "ArgMin", x, axis=len(node.shape) - 1)
 
 
 @_writes("argsort")
 def _argsort(w: Writer, node: Handle, x: str) -> str:
-    return w.several(2, "TopK", x, node.attrs["count"], largest=node.attrs["largest"][0])[1]
+    return w.several(2, "TopK", x, [node.attrs["count"]], largest=int(node.attrs["largest"]))[1]
 
 
 @_writes("label_loss")
 def _label_loss(w: Writer, node: Handle, logits: str, labels: str) -> str:
-    return w("SoftmaxCrossEntropyLoss", logits, labels, ignore_index=node.attrs["ignore"][0], reduction="none")
+    return w("SoftmaxCrossEntropyLoss", logits, labels, ignore_index=node.attrs["ignore"], reduction="none")
 
 
 @_writes("gather")
@@ -160,7 +159,7 @@ def _window(node: Handle) -> dict[str, Any]:
 
 @_writes("conv")
 def _conv(w: Writer, node: Handle, x: str, filters: str) -> str:
-    return w("Conv", x, filters, group=node.attrs["groups"][0], **_window(node))
+    return w("Conv", x, filters, group=node.attrs["groups"], **_window(node))
 
 
 @_writes("conv_input_grad")
@@ -168,14 +167,12 @@ def _conv_transpose(w: Writer, node: Handle, x: str, filters: str, groups: int |
     attrs = {key: np.array(values) for key, values in node.attrs.items()}
     reach = (np.array(node.inputs[0].shape[2:]) - 1) * attrs["stride"] + (attrs["kernel"] - 1) * attrs["dilation"] + 1
     extra = (node.shape[2:] - (reach - attrs["before"] - attrs["after"])).tolist()
-    return w(
-        "ConvTranspose", x, filters, group=groups or node.attrs["groups"][0], output_padding=extra, **_window(node)
-    )
+    return w("ConvTranspose", x, filters, group=groups or node.attrs["groups"], output_padding=extra, **_window(node))
 
 
 @_writes("sum_pool_grad")
 def _spread_pool(w: Writer, node: Handle, x: str) -> str:
-    filters = np.full((node.shape[1], 1, *node.attrs["kernel"]), node.attrs["real"], np.float32)
+    filters = np.full((node.shape[1], 1, *node.attrs["kernel"]), node.attrs["scale"], np.float32)
     return _conv_transpose(w, node, x, w.constant(filters), node.shape[1])
 
 
@@ -187,5 +184,5 @@ def _pool(w: Writer, node: Handle, x: str) -> str:
         del window["pads"]
     if node.op == "max_pool":
         return w("MaxPool", x, **window)
-    means, scale = w("AveragePool", x, count_include_pad=1, **window), attrs["real"] * math.prod(attrs["kernel"])
+    means, scale = w("AveragePool", x, count_include_pad=1, **window), attrs["scale"] * math.prod(attrs["kernel"])
     return means if math.isclose(scale, 1) else w("Mul", means, float(scale))

@@ -339,7 +339,7 @@ std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& 
   const bool is_batch = form.b_items.count() > 1 && !form.is_grouped;
   // Packing a second copy of the weights gains nothing for so few rows.
   const bool streams_weights = std::min(form.rows(), form.columns) <= 8 && skinny_product_job(product, setting);
-  if (is_batch || form.is_channelwise || product.op->batching == Batching::Summed || streams_weights || bytes == 0)
+  if (is_batch || form.is_channelwise || product.op->name == "conv_filter_grad" || streams_weights || bytes == 0)
     return std::nullopt;
   return PackedForm{bytes, format};
 }

@@ -6,9 +6,11 @@ namespace gradloom::cpu {
 
 JobPtr host_call_job(const KernelStep& step, const Setting&) {
   auto inputs = std::make_shared<std::vector<const void*>>(step.inputs.size());
-  return make_job([inputs, attrs = step.attrs](const Frame& frame) {
+  auto outputs = std::make_shared<std::vector<void*>>(step.outputs.size());
+  return make_job([inputs, outputs, attrs = step.attrs](const Frame& frame) {
     std::copy_n(frame.operands, inputs->size(), inputs->begin());
-    host_function(attrs)(*inputs, frame.operands[inputs->size()]);
+    std::copy_n(frame.operands + inputs->size(), outputs->size(), outputs->begin());
+    host_function(attrs)(*inputs, *outputs);
   });
 }
 

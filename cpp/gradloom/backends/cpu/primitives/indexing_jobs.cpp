@@ -10,7 +10,7 @@ namespace {
 // The indices of a gather or scatter, over (outer, picks, inner).
 struct Picks {
   Picks(const KernelStep& step, int64_t axis_size)
-      : op(step.op->name), size(axis_size), wraps(step.attrs.one("wraps")) {
+      : op(step.op->name), size(axis_size), wraps(step.attrs.flag("wraps")) {
     std::ranges::copy(step.inputs[1].layout.shape, shape.begin());
     std::ranges::copy(step.inputs[1].layout.strides, strides.begin());
   }

@@ -50,7 +50,7 @@ class PoolingJob final : public Job {
     }
     pooling_ = {groups_.data(), std::ssize(groups_),
                 images[1],      window.stride[1] * images[1],
-                !tiles_exactly, static_cast<float>(step.attrs.scalar.real)};
+                !tiles_exactly, static_cast<float>(step.attrs.has("scale") ? step.attrs.real("scale") : 0)};
     const auto taps = static_cast<double>(std::min(window.kernel[0] * window.kernel[1], images[2] * images[3]));
     tasks_ = task_count(setting, 0.25 * taps * static_cast<double>(element_count(pooled)));
     // An image is shared among threads only where no two windows write the same element.

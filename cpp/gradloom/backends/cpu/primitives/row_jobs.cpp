@@ -10,7 +10,7 @@ namespace {
 
 JobPtr normalizing_job(const KernelStep& step, const Setting& setting, RowFunction kernel) {
   const int64_t columns = step.shape().back();
-  const auto epsilon = static_cast<float>(step.attrs.scalar.real);
+  const auto epsilon = static_cast<float>(step.attrs.has("epsilon") ? step.attrs.real("epsilon") : 0);
   return range_job(setting, element_count(step.shape()) / columns, 1.5 * static_cast<double>(columns) + 50,
                    [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
                      kernel(frame.operand(0) + first * columns, frame.operand(1) + first * columns, end - first,
@@ -31,7 +31,7 @@ uint64_t sort_key(float value) {
 template <class Element, class Entry>
 JobPtr sorting_job(const KernelStep& step, const Setting& setting) {
   const int64_t columns = step.inputs[0].layout.shape.back(), count = step.shape().back();
-  const uint64_t flip = step.attrs.one("largest") ? ~uint64_t{0} : 0;
+  const uint64_t flip = step.attrs.flag("largest") ? ~uint64_t{0} : 0;
   constexpr int kIndexBits = sizeof(Entry) * 4;
   const auto sort_row = [=](const Element* in, int64_t* out, std::byte* scratch) {
     auto* const entries = reinterpret_cast<Entry*>(scratch);
@@ -75,7 +75,7 @@ JobPtr label_loss_job(const KernelStep& step, const Setting& setting) {
 
 JobPtr arg_extreme_job(const KernelStep& step, const Setting& setting) {
   const int64_t columns = step.inputs[0].layout.shape.back();
-  const bool largest = step.attrs.one("largest");
+  const bool largest = step.attrs.flag("largest");
   if (is_float(step.inputs[0].dtype)) {
     const auto kernel = setting.kernels.arg_extreme;
     return each_row_job<float, int64_t>(
