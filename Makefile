@@ -22,8 +22,8 @@ PACKAGE_FILES := pyproject.toml CMakeLists.txt cpp/CMakeLists.txt \
 CMAKE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \
   -DCMAKE_INCLUDE_PATH=$(abspath build/doctest/usr/include)
 
-.PHONY: mnist test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz bench format stub \
-  doctest clean
+.PHONY: mnist check test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz bench format \
+  stub doctest clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -31,6 +31,15 @@ mnist_files = $(if $(MNIST),$(foreach part,images labels,$(firstword $(wildcard 
 mnist: .venv-run/installed
 	.venv-run/bin/mnist-train $(MODEL) $(MODEL).gguf $(call mnist_files,train)
 	.venv-run/bin/mnist-eval $(MODEL).gguf $(call mnist_files,t10k)
+
+# A part of every layer's tests. Left out are those that start many processes, compile for CUDA or import much.
+QUICK_TESTS := $(addprefix tests/,ops frontend files tools nn/test_nn.py cpu/test_unusual_graphs.py \
+  cuda/test_cuda_dlpack.py onnx/test_onnx_import.py training/test_data.py training/test_fit.py test_cli.py \
+  test_promises.py) --ignore tests/frontend/test_robustness.py -k 'not jax and not steps_follow_pytorch'
+
+check: lint build/check-site/installed
+	PYTHONPATH=$(abspath build/check-site) GRADLOOM_DATA= OMP_NUM_THREADS=1 \
+	  $(PY) -m pytest -q --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
 
 test: lint types test-cpp test-python test-wheel
 
@@ -101,6 +110,16 @@ $(VENV)/tools: pyproject.toml
 
 $(VENV)/test $(VENV)/peers: $(VENV)/%: $(VENV)/tools
 	$(PY) -m pip install --quiet --no-compile --group $*
+	touch $@
+
+$(VENV)/dependencies: $(VENV)/test
+	$(PY) tools/floors.py onnx plot images mpi | sed 's/==/>=/' > $@
+	$(PY) -m pip install --quiet --no-compile --requirement $@
+
+# Built from the checkout in a folder that stays, so only what has changed is compiled again.
+build/check-site/installed: $(VENV)/dependencies $(PACKAGE_FILES)
+	$(PY) -m pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade --target $(@D) \
+	  -Cbuild-dir=build/check -Ccmake.define.GRADLOOM_WERROR=ON .
 	touch $@
 
 # The Python tests run on what users get: a wheel that is built from the source distribution.
