@@ -58,15 +58,12 @@ def _is_numbers(items: list[Any]) -> bool:
     return all(_is_numbers(item) if isinstance(item, list) else isinstance(item, int | float) for item in items)
 
 
-class _Place:
+class _Place(int):
     """Stands for an input or an output of a graph."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
 
 
 def _filled(tree: Any, values: Any) -> Any:
-    return mapped(lambda item: values[item.index] if isinstance(item, _Place) else item, tree)
+    return mapped(lambda item: values[item] if isinstance(item, _Place) else item, tree)
 
 
 class _Entry(NamedTuple):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import dis
 import gc
 import itertools
 import operator
 import pickle
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ T = TypeVar("T")
 MAX_FOLLOWED_ITEMS = 1024
 MAX_SEARCHED_OBJECTS = 20_000
 _LIBRARIES = {"gradloom", "numpy", *sys.stdlib_module_names}
+_EMPTY = CellType()
 
 current_watch: ContextVar[Watch | None] = ContextVar("current_watch", default=None)
 
@@ -35,10 +37,10 @@ current_watch: ContextVar[Watch | None] = ContextVar("current_watch", default=No
 class Watch:
     """What one trace has read, as probes that read it again and the values that they gave."""
 
-    def __init__(self, evaluates_modules: bool) -> None:
+    def __init__(self, evaluates_modules: bool = False, follows_variables: bool = False) -> None:
         self.modules: dict[int, Any] = {}
         self.is_volatile = False  # The trace gives another graph each time.
-        self._evaluates_modules = evaluates_modules
+        self._evaluates_modules, self._follows_variables = evaluates_modules, follows_variables
         self._modes_before: list[tuple[dict[str, Any], bool]] = []
         self._made_parameters = False
         self._seen: set[Hashable] = set()
@@ -73,7 +75,9 @@ class Watch:
                 self._made_parameters |= node.id > start.id
 
     @contextlib.contextmanager
-    def recording(self, sources: Iterable[object]) -> Iterator[None]:
+    def recording(self, sources: list[object]) -> Iterator[None]:
+        for source in sources:
+            self._follow_variables(source)
         generators = _generators_in_reach(sources)
         before, token = pickle.dumps(generators), current_watch.set(self)
         try:
@@ -91,12 +95,13 @@ class Watch:
 
     def holds(self) -> bool:
         """Whether tracing again would give the same graph."""
-        if self.is_volatile:
-            return False
+        return not self.is_volatile and self.is_current()
+
+    def is_current(self) -> bool:
         try:
             if all(map(operator.is_, map(operator.call, self._probes), self._values)):
                 return True
-        except IndexError:
+        except (IndexError, ValueError):
             return False
         return all(map(_is_unchanged, self._probes, self._values))
 
@@ -108,6 +113,7 @@ class Watch:
     def _follow(self, probe: Callable[[], object]) -> None:
         self._probes.append(probe)
         self._values.append(value := probe())
+        self._follow_variables(value)
         if isinstance(value, list | tuple | dict):
             self._follow_items(value)
         elif type(value) is SimpleNamespace or (
@@ -125,11 +131,45 @@ class Watch:
             for key in list(items) if isinstance(items, dict) else range(len(items)):
                 self._follow(partial(read, key))
 
+    def _follow_variables(self, value: Any, names: frozenset[Any] = frozenset()) -> None:
+        """What a user's function reads from outside: variables, and in those the entries that its code `names`."""
+        if not self._follows_variables or (id(value), names) in self._seen:
+            return
+        self._seen.add((id(value), names))
+        function, owner = (value.__func__, value.__self__) if type(value) is MethodType else (value, value)
+        function = type(value).__call__ if callable(value) and type(function) is not FunctionType else function
+        probes: list[Callable[[], object]] = []
+        if type(function) is FunctionType and not _is_library(function):
+            steps = [step for code in _codes(function) for step in dis.get_instructions(code) if "LOAD" in step.opname]
+            names = frozenset(step.argval for step in steps if type(step.argval) in (str, int))
+            probes += [partial(function.__globals__.get, step.argval) for step in steps if "GLOBAL" in step.opname]
+            probes += [partial(getattr, cell, "cell_contents") for cell in function.__closure__ or () if cell != _EMPTY]
+        if type(owner) is list:
+            probes += [partial(owner.__getitem__, i) for i in names if type(i) is int and -len(owner) <= i < len(owner)]
+        elif not isinstance(type(owner).__getattribute__, FunctionType):  # A module reports its own reads.
+            entries = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+            probes += [partial(entries.get, name) for name in names if name in entries]
+        for probe in probes:
+            self._probes.append(probe)
+            self._values.append(probe())
+            self._follow_variables(self._values[-1], names)
+
+
+def _is_library(item: Any) -> bool:
+    return str(item.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _codes(function: FunctionType) -> list[CodeType]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return codes
+
 
 def _is_unchanged(probe: Callable[[], object], value: object) -> bool:
     try:
         now = probe()
-    except IndexError:
+    except (IndexError, ValueError):
         return False
     return now is value or (type(now) is type(value) and isinstance(value, int | float | str) and now == value)
 
@@ -146,7 +186,7 @@ def _generators_in_reach(sources: Iterable[object]) -> list[Any]:
         kind = type(item)
         if issubclass(kind, np.random.Generator | np.random.RandomState) or kind is random.Random:
             found.append(item)
-        elif issubclass(kind, FunctionType | type) and str(item.__module__).partition(".")[0] in _LIBRARIES:
+        elif issubclass(kind, FunctionType | type) and _is_library(item):
             pending += [item.__closure__] if kind is FunctionType else []
         elif kind is FunctionType:
             pending += [item.__closure__, item.__defaults__, item.__kwdefaults__, *_named_globals(item)]
@@ -157,10 +197,8 @@ def _generators_in_reach(sources: Iterable[object]) -> list[Any]:
 
 def _named_globals(function: FunctionType) -> list[object]:
     """The values of the global names in a function, and of those like `module.name`."""
-    codes, scopes, values = [function.__code__], [function.__globals__], []
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    names = {name for code in codes for name in code.co_names}
+    scopes, values = [function.__globals__], []
+    names = {name for code in _codes(function) for name in code.co_names}
     for scope in scopes:
         for value in [scope[name] for name in names if name in scope]:
             values.append(value)
@@ -169,51 +207,32 @@ def _named_globals(function: FunctionType) -> list[object]:
     return values
 
 
-@dataclasses.dataclass
-class _Entry(Generic[T]):
-    watch: Watch
-    value: T
-    last_use: int = 0
-
-
 class Traces(Generic[T]):
     """Keeps the last `limit` results of tracing `functions`, each for as long as what it read stays the same."""
 
-    def __init__(self, functions: list[Any], limit: int, evaluates_modules: bool = False) -> None:
-        self._functions, self._limit, self._evaluates_modules = functions, limit, evaluates_modules
-        self._entries: dict[Hashable, list[_Entry[T]]] = {}
-        self._clock = itertools.count()
+    def __init__(self, functions: list[Any], limit: int, new_watch: Callable[[], Watch] = Watch) -> None:
+        self._functions, self._limit, self._new_watch = functions, limit, new_watch
+        self.clear()
 
     def get(self, key: Hashable, trace: Callable[[Watch], T]) -> T:
-        for entry in self._entries.get(key, ()):
-            if entry.watch.holds():
-                break
-        else:
-            entry = self._add(key, trace)
-        entry.last_use = next(self._clock)
-        return entry.value
+        watch = next(filter(Watch.holds, self._watches.get(key, ())), None) or self._add(key, trace)
+        self._results.move_to_end(watch)
+        return self._results[watch]
 
     def values(self) -> list[T]:
         """The one that was used last comes last."""
-        return [entry.value for _, entry in self._by_age()]
+        return list(self._results.values())
 
     def clear(self) -> None:
-        self._entries = {}
+        self._watches: dict[Hashable, list[Watch]] = {}
+        self._results: OrderedDict[Watch, T] = OrderedDict()
 
-    def _by_age(self) -> list[tuple[Hashable, _Entry[T]]]:
-        pairs = [(key, entry) for key, entries in self._entries.items() for entry in entries]
-        return sorted(pairs, key=lambda pair: pair[1].last_use)
-
-    def _add(self, key: Hashable, trace: Callable[[Watch], T]) -> _Entry[T]:
-        watch = Watch(self._evaluates_modules)
-        with watch.recording([*self._functions, key]):
-            added = _Entry(watch, trace(watch))
-        kept = [
-            (other, entry)
-            for other, entry in self._by_age()
-            if entry.watch.may_hold_again() and not (other == key and entry.watch.holds())
-        ]
-        self._entries = {}
-        for other, entry in [*kept, (key, added)][-self._limit :]:
-            self._entries.setdefault(other, []).append(entry)
-        return added
+    def _add(self, key: Hashable, trace: Callable[[Watch], T]) -> Watch:
+        with (watch := self._new_watch()).recording([*self._functions, key]):
+            result = trace(watch)
+        kept = [(other, old) for other, old in self._results.items() if other.may_hold_again()]
+        self._results = OrderedDict([*kept, (watch, result)][-self._limit :])
+        self._watches.setdefault(key, []).append(watch)
+        live = {key: [w for w in watches if w in self._results] for key, watches in self._watches.items()}
+        self._watches = {key: watches for key, watches in live.items() if watches}
+        return watch

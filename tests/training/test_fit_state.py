@@ -50,6 +50,49 @@ def test_callbacks_change_modes_and_settings(ctx):
     assert float(shift.by) == -5
 
 
+SLOPE = 1.0
+
+
+class Weighted:
+    def __init__(self):
+        self.weights = {"main": [1.0]}
+
+    def __call__(self, output):
+        return output.mean() * self.weights["main"][0]
+
+
+@split_or_whole
+def test_callbacks_change_what_the_loss_reads_from_python(ctx, physical, monkeypatch):
+    shift, weighted, factor, log, traces = Shift(ctx), Weighted(), 1.0, {"scale": 1.0, "step": 0}, []
+
+    def loss(output):
+        traces.append(output)
+        return weighted(output) * factor * SLOPE * log["scale"]
+
+    class Changes(gl.training.Callback):
+        def on_step(self, progress):
+            nonlocal factor
+            log["step"] = progress.step
+            factor, log["scale"] = 1.0 + (progress.step >= 1), 1.0 + (progress.step >= 2)
+            weighted.weights["main"][0] = 1.0 + (progress.step >= 3)
+            monkeypatch.setitem(globals(), "SLOPE", 1.0 + (progress.step >= 4))
+
+    options = {"loss": loss, "batch_size": 2, "physical_batch_size": physical, "callbacks": [Changes()]}
+    gl.fit(ctx, shift, gl.Dataset(np.zeros(40)), gl.optim.SGD(1), **options)
+    assert float(shift.by) == -(1 + 2 + 4 + 8 + 16 * 16)
+    assert sum(len(output) < 4 for output in traces) == 5
+
+
+def test_saving_uses_up_none_of_a_transforms_numbers(tmp_path):
+    def end(**options):
+        ctx, generator = gl.Context(), np.random.default_rng(0)
+        w, data = ctx.param(0.0), gl.Dataset(np.ones(4), transform=lambda x: x * generator.random())
+        gl.fit(ctx, lambda x: w * x, data, gl.optim.SGD(1), loss=gl.mean, batch_size=1, **options)
+        return float(w)
+
+    assert end() == end(checkpoint=tmp_path / "run", checkpoint_every=1)
+
+
 def test_validation_follows_a_replaced_layer(ctx):
     model = nn.Sequential(Shift(ctx), nn.Identity())
     callbacks = [lambda _: model.__setitem__(1, lambda x: x + 10)]

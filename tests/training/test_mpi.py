@@ -9,7 +9,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom import _launch
-from gradloom.training import _buckets
+from gradloom.training import _accumulation
 from gradloom.training._world import World
 from gradloom_examples.mnist import digits
 from gradloom_examples.mnist.train import main as mnist_train
@@ -144,11 +144,15 @@ def test_tensors_travel_in_flat_buckets(monkeypatch):
             return 2 * array
 
     messages = []
-    monkeypatch.setattr(_buckets, "BUCKET_ELEMENTS", 10)
+    monkeypatch.setattr(_accumulation, "BUCKET_ELEMENTS", 10)
     ctx, random = gl.Context(), np.random.default_rng(0)
     arrays = [random.random(shape, np.float32) for shape in [(2, 3), (), (3,), (5, 5), (2,), (4,)]]
-    *gradients, statistic = leaves = list(map(ctx.state, arrays))
-    _buckets.Buckets(ctx, Twins(), gradients, [statistic]).reduce(0.5)
+    params, statistic, twins = [ctx.param(0 * array) for array in arrays[:-1]], ctx.state(arrays[-1]), Twins()
+    twins.size = 2
+    accumulation = _accumulation.Accumulation(ctx, twins, gl.optim.SGD(1), params, [statistic])
+    for param, array in zip(params, arrays, strict=False):
+        param.grad.set(array)
+    accumulation.step(0.5)
     assert messages == [(10,), (25,), (6,)]
-    for leaf, array in zip(leaves, arrays, strict=True):
-        np.testing.assert_array_equal(leaf.numpy(), array if leaf is statistic else 2 * array)
+    for leaf, array in zip([*params, statistic], arrays, strict=True):
+        np.testing.assert_array_equal(leaf.numpy(), array if leaf is statistic else -2 * array)

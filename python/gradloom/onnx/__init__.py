@@ -5,7 +5,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("ONNX files need the onnx package: pip install 'gradloom[onnx]'", name="onnx") from error
 
-from ._export import save
+from ._export.model import save
 from ._model import Model, ValueInfo, load
 from ._values import UnsupportedError
 

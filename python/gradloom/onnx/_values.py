@@ -42,7 +42,7 @@ def chosen_dtype(element_type: int, fallback: DType) -> DType:
     return tensor_dtype(dtype_of(element_type) if element_type else fallback)
 
 
-def is_float(value: Value | _core.Tensor) -> bool:
+def is_float(value: Value) -> bool:
     return value.dtype.name in (*FLOAT_DTYPES, "float64")
 
 

@@ -54,7 +54,7 @@ class Batches:
             rows = order[self.position : self.position + self.size]
             self._recent.append(rows)
             self.position += len(rows)
-            own = rows[self.world.share(len(rows))]
+            own = rows[self.world.share(len(rows))] if self.world.size > 1 else rows
             yield Batch(rows, [own[start : start + self.piece_size] for start in range(0, len(own), self.piece_size)])
 
     def flaw(self) -> str:
@@ -79,8 +79,8 @@ class Batches:
     def run(self, graph: Graph, tensors: list[Tensor], rows: Array) -> None:
         self._sums = added(self._sums, graph.run(self.feeds(tensors, rows)).tolist())
 
-    def preview(self, graph: Graph, tensors: list[Tensor], rows: Array, ahead: int) -> Sums:
-        """The output of a graph for the piece that is `ahead` samples from the next one."""
+    def preview(self, graph: Graph, tensors: list[Tensor], rows: Array, piece: int) -> Sums:
+        """The output of a graph for a piece of the batch that is about to run."""
         return list(graph.run(self.feeds(tensors, rows)).tolist())
 
     def take_sums(self) -> Sums:
@@ -94,8 +94,9 @@ class ResidentBatches(Batches):
 
     steps_per_read = 64
 
-    def upload(self, uploads: dict[int, Tensor]) -> None:
+    def __init__(self, fed: Batches, uploads: dict[int, Tensor]) -> None:
         """`uploads` are constants by the id of their array, which the two sets of one split share."""
+        super().__init__(fed.context, fed.dataset, fed.size, fed.piece_size, fed.world)
         arrays, context = self.dataset._arrays, self.context
         new = {id(array): context.constant(_stored(array)) for array in arrays if id(array) not in uploads}
         self._order, self._cursor = context.state(np.zeros(len(self.dataset), np.int64)), context.state(np.int64(0))
@@ -131,9 +132,9 @@ class ResidentBatches(Batches):
     def run(self, graph: Graph, tensors: list[Tensor], rows: Array) -> None:
         graph.compute()
 
-    def preview(self, graph: Graph, tensors: list[Tensor], rows: Array, ahead: int) -> Sums:
-        self._cursor.set((cursor := int(self._cursor)) + ahead)
-        output = super().preview(graph, tensors, rows, ahead)
+    def preview(self, graph: Graph, tensors: list[Tensor], rows: Array, piece: int) -> Sums:
+        self._cursor.set((cursor := int(self._cursor)) + piece * self.piece_size)
+        output = super().preview(graph, tensors, rows, piece)
         self._cursor.set(cursor)
         return output
 
@@ -148,9 +149,7 @@ class ResidentBatches(Batches):
 def resident_if_it_fits(fed: Batches, uploads: dict[int, Tensor]) -> Batches:
     if sum(_stored(array).nbytes for array in fed.dataset._arrays if _is_mapped(array)) <= MAX_RESIDENT_MAPPED_BYTES:
         with contextlib.suppress(MemoryError):
-            resident = ResidentBatches(fed.context, fed.dataset, fed.size, fed.piece_size, fed.world)
-            resident.upload(uploads)
-            return resident
+            return ResidentBatches(fed, uploads)
     return fed
 
 

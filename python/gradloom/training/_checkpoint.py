@@ -112,14 +112,14 @@ class RunState:
         """The model, or the one module with tensors that a plain function calls."""
         if isinstance(model := self._stepper.model, Module):
             return model
-        modules = self._stepper.usual_trace().modules
+        modules = self._stepper.current_trace().watch.modules.values()
         inner = {id(child) for module in modules for child in module.children()}
         roots = [module for module in modules if id(module) not in inner and any(module._tensors())]
         return roots[0] if len(roots) == 1 else None
 
     def _tensors(self, version: int = VERSION) -> dict[str, Tensor]:
         """By `state_dict` path. Others, and all in version 1, go by a unique name or by their place in the graph."""
-        root, leaves = self._root() if version > 1 else None, self._stepper.usual_trace().leaves
+        root, leaves = self._root() if version > 1 else None, self._stepper.current_trace().leaves
         tensors = {f"model/{path}": tensor for path, tensor in root._tensors()} if root is not None else {}
         group, known = "extra" if root is self._stepper.model else "model", set(tensors.values())
         others = [leaf for leaf in leaves if leaf not in known]

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGINT, SIGTERM
 
 from .._frontend import Context, Tensor
 from ..data import Dataset
@@ -22,12 +23,11 @@ from ..optim import Optimizer
 from ._batches import Batches, resident_if_it_fits
 from ._checkpoint import RunState, check_writable
 from ._objective import Loss, Model
-from ._reports import Callbacks, History, Metrics, Progress, listeners, progress_bar, total_loss
+from ._reports import Callbacks, History, Metrics, Progress, Sums, listeners, progress_bar, total_loss
 from ._stepper import Stepper
 from ._world import World, world
 
 SECONDS_PER_CHECKPOINT = 60
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def fit(
@@ -135,7 +135,7 @@ class _Run:
         self._progress, ranks = Progress(self.stepper.metrics), self.stepper.batches.world
         self.shows_bar = ranks.rank == 0 and self.shows_bar
         self._is_alone, self._saved_at = ranks.size == 1, time.monotonic()
-        self._is_interrupted = self._is_stopping = self._is_save_due = False
+        self._is_interrupted, self._is_stopping, self._is_save_due = False, 0.0, 0.0  # The last two count ranks.
         self._signals: set[int] = set()
 
     def measure(self) -> Metrics:
@@ -187,6 +187,7 @@ class _Run:
         batches, optimizer = stepper.batches, stepper.optimizer
         order, done = batches.dataset.indices(self.seed, progress.epoch - 1), batches.count_in(batches.position)
         count = int(max(min(batches.count_in(len(order)) - done, self.steps - progress.step), 0))
+        stepper.follow_changes()
         with progress_bar(self.shows_bar, title, done, done + count) as bar:
             for batch in itertools.islice(batches.rest_of(order), count):
                 if self.schedule and optimizer and (rate := self.schedule(progress.step)) != optimizer.lr:
@@ -200,6 +201,8 @@ class _Run:
                 progress.seconds = time.perf_counter() - began
                 for listener in bar + self._on_step:
                     listener(progress)
+                if self._on_step:
+                    stepper.follow_changes()
 
                 if self._is_alone and (progress._is_stopping or self._signals):
                     self._exchange(stepper)
@@ -213,6 +216,7 @@ class _Run:
             return
         random = self._state.random.numpy()
         stepper.rewind()
+        stepper.follow_changes()
         for batch in stepper.batches.rest_of(stepper.batches.dataset.indices()):
             stepper.run(batch, self._progress.step)
             if stepper.is_exchange_due or (self._is_alone and self._signals):
@@ -224,11 +228,11 @@ class _Run:
 
     def _exchange(self, stepper: Stepper) -> None:
         is_late = not self.checkpoint_every and time.monotonic() - self._saved_at > SECONDS_PER_CHECKPOINT
-        flags = self._progress._is_stopping, is_late, *(number in self._signals for number in SIGNALS)
-        self._is_stopping, self._is_save_due, *signals = stepper.exchange(*flags)
-        if any(signals):
+        flags: Sums = [self._progress._is_stopping, is_late, SIGINT in self._signals, SIGTERM in self._signals]
+        self._is_stopping, self._is_save_due, interrupts, terminations = stepper.exchange(flags)
+        if interrupts or terminations:
             self._is_interrupted = True
-            self._signals.update(itertools.compress(SIGNALS, signals))
+            self._signals.add(SIGTERM if terminations else SIGINT)
         if stepper.optimizer and not math.isfinite(loss := total_loss(stepper.totals)):
             kind, step = "NaN" if math.isnan(loss) else "infinite", self._progress.step
             remedy = "try a lower learning rate" if step > 1 else "look at the data, the transform and the model"
@@ -238,7 +242,7 @@ class _Run:
     def _save(self) -> None:
         if self.checkpoint:
             self._state.save(self.checkpoint)
-        self._saved_at, self._is_save_due = time.monotonic(), False
+        self._saved_at, self._is_save_due = time.monotonic(), 0
 
 
 def _at_least(minimum: int, name: str, value: int) -> int:
@@ -274,7 +278,7 @@ def _held_signals(received: set[int], is_wanted: bool) -> Iterator[None]:
     """Ctrl-C and SIGTERM are only noted, until a checkpoint is saved. On the way out, their usual handlers get them."""
     handlers = {
         number: signal.signal(number, lambda number, frame: received.add(number))
-        for number in (SIGNALS if is_wanted and threading.current_thread() is threading.main_thread() else ())
+        for number in ((SIGINT, SIGTERM) if is_wanted and threading.current_thread() is threading.main_thread() else ())
         if signal.getsignal(number) not in (signal.SIG_IGN, None)
     }
     try:

@@ -95,12 +95,21 @@ class Objective:
 
         is_compared = is_split or sum(term.weight is not None for term in terms) > 1
         found = find_sums(terms, batch, loss_of, is_split) if is_compared else [(term, False) for term in terms]
-        shares = [Share(term.value * term.weight, term.weight) for term, _ in found if term.weight is not None]
+        weighted = [(term.value, term.weight) for term, _ in found if term.weight is not None]
+        shares = [Share(value * by, by, self._labels_counted(by, batch[-1])) for value, by in weighted]
         if not shares and not any(is_sum for _, is_sum in found):
             return loss.astype("float32"), [Share(loss.astype("float32") * weight, weight, labels)]
         whole = self.batch_size * labels
         rest = [term.value * (whole if is_sum else weight) for term, is_sum in found if term.weight is None]
         return add(term.value for term in terms), [*shares, Share(add(rest), weight, labels)] if rest else shares
+
+    def _labels_counted(self, weight: Tensor, target: Tensor) -> int | None:
+        """Per sample, if `weight` leaves out only a negative label, and the data has none."""
+        test = under(weight._handle, "reshape", "cast", "sum")
+        if test.op != "not_equal" or under(test.inputs[0], "reshape", "cast").id != target._handle.id:
+            return None
+        is_negative = _is_integer(target) and test.inputs[1].op == "literal" and test.inputs[1].attrs["value"] < 0
+        return math.prod(target.shape[1:]) if is_negative and not self._has_negative_targets else None
 
     def _transformed(self, inputs: list[Tensor], watch: Watch) -> tuple[Any, ...]:
         if not (transform := self._dataset._transform):

@@ -38,7 +38,7 @@ Sums = list[float]
 
 
 def added(one: Sums, other: Sums) -> Sums:
-    return [a + b for a, b in itertools.zip_longest(one, other, fillvalue=0)]
+    return [a + b for a, b in itertools.zip_longest(one, other, fillvalue=0)] if one else other
 
 
 def total_loss(sums: Sums) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from .._ops.shapes import stack
 from .._traces import Traces, Watch
 from ..nn import Module
 from ..optim import Optimizer
+from ._accumulation import Accumulation
 from ._batches import Batch, Batches
-from ._buckets import Buckets
 from ._losses import ancestors, nonzero
 from ._objective import Loss, Model, Objective, add
 from ._reports import Metrics, Sums, added, metrics_of
@@ -26,11 +27,10 @@ class Trace:
     """The graphs for physical batches of one size. `leaves` are the parameters and state that the loss reads."""
 
     def __init__(self, stepper: Stepper, count: int, is_split: bool, watch: Watch) -> None:
-        batches, self._optimizer, self._is_split = stepper.batches, stepper.optimizer, is_split
+        batches, self._optimizer, self._is_split, self.watch = stepper.batches, stepper.optimizer, is_split, watch
         context, start = batches.context, batches.context.zeros(())
         self.inputs = batches.tensors(count)
         self.loss, self.shares, sums = stepper.objective.measure(self.inputs, is_split, watch)
-        self.modules: list[Module] = list(watch.modules.values())
         self.forward = batches.graph(count, sums)
         nodes = ancestors(self.loss)
         others = {*batches.own_state, *(context._wrap(node.inputs[0]) for node in nodes if node.op == "random")}
@@ -40,7 +40,7 @@ class Trace:
         watch.note_parameters(nodes, start._handle)
         # Each mean is scaled by one over its weight in the logical batch, so that the pieces' gradients add up.
         self.minimized = add(
-            share.total * (stepper.scale(index) if is_split or share.weight_per_sample else 1 / nonzero(share.weight))
+            share.total * (stepper.scales[index] if is_split or share.weight_per_sample else 1 / nonzero(share.weight))
             for index, share in enumerate(self.shares)
         )
         weights = [share.weight for share in self.shares if is_split and not share.weight_per_sample]
@@ -73,64 +73,89 @@ class Stepper:
         self._world = batches.world
         # A module is told its mode. Those that a plain function calls show only while it is traced.
         hides_modules = optimizer is None and not isinstance(model, Module)
-        self._traces: Traces[Trace] = Traces([model, loss, batches.dataset._transform], MAX_TRACES, hides_modules)
-        self._scales: list[Tensor] = []
-        self._written: dict[Tensor, float] = {}
-        self._accumulation: _Accumulation | None = None
-        self._unread_batches = 0
-        usual = self.usual_trace()
+        watch = functools.partial(Watch, evaluates_modules=hides_modules, follows_variables=True)
+        self._traces: Traces[Trace] = Traces([model, loss, batches.dataset._transform], MAX_TRACES, watch)
+        self.scales: defaultdict[int, Tensor] = defaultdict(lambda: batches.context.state(np.float32(0)))
+        self._accumulation: Accumulation | None = None
+        self._kept: Accumulation | None = None  # It outlasts a last batch of one piece.
+        self._prepared_size = self._unread_batches = 0
+        self._pieces = [self._usual_trace()]
         if optimizer is not None:
-            usual.backward  # noqa: B018  Refuses a model with nothing to train.
-
-    def usual_trace(self) -> Trace:
-        """Even a rank that gets no samples has to know the model."""
-        size = min(self.batches.size, len(self.batches.dataset))
-        count = min(self.batches.piece_size, -(-size // self._world.size))
-        return self._trace(count, self._world.size > 1 or count < size)
-
-    def scale(self, index: int) -> Tensor:
-        self._scales += [self.batches.context.state(np.float32(0)) for _ in range(index + 1 - len(self._scales))]
-        return self._scales[index]
+            self._pieces[0].backward  # noqa: B018  Refuses a model with nothing to train.
 
     def run(self, batch: Batch, step: int) -> None:
-        is_split = self._world.size > 1 or len(batch.pieces) > 1
-        pieces = [(self._trace(len(rows), is_split), rows) for rows in batch.pieces]
+        if len(batch.rows) != self._prepared_size:
+            self._prepare(batch)
         self._unread_batches += 1
-        if is_split:
-            self._write(self.objective.batch_size, len(batch.rows))
-        if self.optimizer is None:
-            for trace, rows in pieces:
-                self.batches.run(trace.forward, trace.inputs, rows)
-            return
-        traces = [trace for trace, _ in pieces] or [self.usual_trace()]
-        self._weigh(traces[0], pieces, len(batch.rows))
-        if not is_split:
-            return self._train(*pieces[0], step, is_last=True)
-        if self._accumulation is None or not self._accumulation.serves(traces):
-            self._accumulation = _Accumulation(self.batches, self.optimizer, traces)
-        with self._accumulation as accumulation:
-            # The last piece's graph takes the step too, if it has all the gradients.
-            is_fused = self._world.size == 1 and len(traces[-1].trained) == len(accumulation.params)
-            for index, (trace, rows) in enumerate(pieces, 1):
-                self._train(trace, rows, step, is_last=is_fused and index == len(pieces))
-            if not is_fused:
-                accumulation.step(sum(map(len, batch.pieces)) / len(batch.rows))
+        if self.optimizer and self._pieces[0].weights:
+            self._weigh(batch)
+        if accumulation := self._accumulation:
+            accumulation.begin()
+        try:
+            for trace, graph, rows in zip(self._pieces, self._graphs, batch.pieces, strict=False):
+                if self._debug:
+                    self._run_checked(trace, graph, rows, step)
+                else:
+                    self.batches.run(graph, trace.inputs, rows)
+        except BaseException:
+            if accumulation:
+                accumulation.undo()
+            raise
+        if accumulation and not self._is_fused:
+            accumulation.step(sum(map(len, batch.pieces)) / len(batch.rows))
+
+    def follow_changes(self) -> None:
+        """To be called after the user's code has run, which may have changed the model."""
+        if not all(trace.watch.holds() for trace in set(self._pieces)):
+            self._prepared_size = 0
+
+    def current_trace(self) -> Trace:
+        """Traces only if the model has changed, as a trace may use up the user's random numbers."""
+        return self._pieces[0] if self._pieces[0].watch.is_current() else self._usual_trace()
 
     @property
     def is_exchange_due(self) -> bool:
         return self.batches.is_done or self._unread_batches >= self.batches.steps_per_read
 
-    def exchange(self, *flags: bool) -> list[bool]:
-        """Brings `totals` up to date, and tells for each flag whether any rank has it set."""
-        summed = self._world.reduce([*flags, *self.batches.take_sums()], added)
+    def exchange(self, flags: Sums) -> Sums:
+        """Brings `totals` up to date, and tells for each flag how many ranks have it set."""
+        summed = self._world.reduce(flags + self.batches.take_sums(), added)
         self.totals, self._unread_batches = added(self.totals, summed[len(flags) :]), 0
-        return [count > 0 for count in summed[: len(flags)]]
+        return summed[: len(flags)]
 
     def rewind(self) -> None:
         self.batches.position, self.totals = 0, []
 
     def metrics(self) -> Metrics:
         return metrics_of(self.totals, self.objective.has_accuracy)
+
+    def _prepare(self, batch: Batch) -> None:
+        """Chooses each piece's graph. All that stays the same from batch to batch is done here."""
+        size, is_split = len(batch.rows), self._world.size > 1 or len(batch.pieces) > 1
+        self._pieces = traces = [self._trace(len(rows), is_split) for rows in batch.pieces] or [self._usual_trace()]
+        self._graphs = [trace.backward if self.optimizer and trace.trained else trace.forward for trace in traces]
+        self._prepared_size = 0 if any(trace.watch.is_volatile for trace in traces) else size
+        self.objective.batch_size.set(size)
+        if self.optimizer is None:
+            return
+        for index, share in enumerate(traces[0].shares):
+            if share.weight_per_sample:
+                self.scales[index].set(1 / (share.weight_per_sample * size))
+        params = list(dict.fromkeys(param for trace in traces for param in trace.trained))
+        statistics = list(dict.fromkeys(statistic for trace in traces for statistic in trace.statistics))
+        if is_split and not (self._kept and self._kept.serves(params, statistics)):
+            self._kept = Accumulation(self.batches.context, self._world, self.optimizer, params, statistics)
+        self._accumulation = self._kept if is_split else None
+        # The last piece's graph takes the step too, if it has all the gradients.
+        self._is_fused = self._world.size == 1 and len(traces[-1].trained) == len(params)
+        if self._is_fused and params:
+            self._graphs[-1] = traces[-1].update
+
+    def _usual_trace(self) -> Trace:
+        """Even a rank that gets no samples has to know the model."""
+        size = min(self.batches.size, len(self.batches.dataset))
+        count = min(self.batches.piece_size, -(-size // self._world.size))
+        return self._trace(count, self._world.size > 1 or count < size)
 
     def _trace(self, count: int, is_split: bool) -> Trace:
         try:
@@ -145,80 +170,25 @@ class Stepper:
                 ) from error
             raise
 
-    def _write(self, state: Tensor, value: float) -> None:
-        if self._written.get(state) != value:
-            state.set(value)
-            self._written[state] = value
-
-    def _weigh(self, first: Trace, pieces: list[tuple[Trace, Array]], size: int) -> None:
-        """Sets the scales. Weights that depend on the data are added up before any gradient is."""
+    def _weigh(self, batch: Batch) -> None:
+        """Weights that depend on the data are added up before any gradient is."""
         found: Sums = []
-        for index, (trace, rows) in enumerate(pieces):
+        for index, (trace, rows) in enumerate(zip(self._pieces, batch.pieces, strict=False)):
             if trace.weights:
-                ahead = index * self.batches.piece_size
-                found = added(found, self.batches.preview(trace.weights, trace.inputs, rows, ahead))
-        weights = iter(self._world.reduce(found, added) if first.weights else ())
-        for index, share in enumerate(first.shares):
-            weight = share.weight_per_sample * size if share.weight_per_sample else next(weights, 0)
-            self._write(self.scale(index), 1 / (weight or 1))
+                found = added(found, self.batches.preview(trace.weights, trace.inputs, rows, index))
+        indices = [index for index, share in enumerate(self._pieces[0].shares) if not share.weight_per_sample]
+        for index, weight in zip(indices, self._world.reduce(found, added), strict=False):
+            self.scales[index].set(1 / (weight or 1))
 
-    def _train(self, trace: Trace, rows: Array, step: int, is_last: bool) -> None:
-        graph = trace.forward if not trace.trained else trace.update if is_last else trace.backward
-        culprit = graph.find_nan(self.batches.feeds(trace.inputs, rows)) if self._debug else None
-        if culprit is None:
-            return self.batches.run(graph, trace.inputs, rows)
-        # A NaN that `where` discards does no harm, so it has to reach the loss, a parameter or a gradient.
-        loss = trace.minimized.numpy()
+    def _run_checked(self, trace: Trace, graph: Graph, rows: Array, step: int) -> None:
+        culprit = graph.find_nan(self.batches.feeds(trace.inputs, rows))
+        loss = trace.minimized.numpy() if culprit is not None else 0
         self.batches.run(graph, trace.inputs, rows)
-        if np.isnan(loss) or any(np.isnan((p if is_last else p.grad).numpy()).any() for p in trace.trained):
+        # A NaN that `where` discards does no harm, so it has to reach the loss, a parameter or a gradient.
+        results = (tensor.numpy() for param in trace.trained for tensor in (param, param.grad))
+        if culprit is not None and (np.isnan(loss) or any(np.isnan(result).any() for result in results)):
             sources = " and ".join(map(str, culprit._handle.inputs))
             origin = f", the result of {culprit._handle.op} on {sources}" if sources else f" ({culprit._handle.op})"
             raise FloatingPointError(
                 f"training stopped at step {step}: the first NaN is in {culprit._handle}{origin}{self.batches.flaw()}"
             )
-
-
-class _Accumulation:
-    """Adds up the gradients of a batch's pieces. A batch that fails inside `with` leaves no trace of those that ran."""
-
-    def __init__(self, batches: Batches, optimizer: Optimizer, traces: list[Trace]) -> None:
-        context, self._optimizer, self._traces = batches.context, optimizer, set(traces)
-        self.params, self._statistics = self._leaves(traces)
-        self._gradients = context.graph(*self.params)
-        self._gradients.zero_grad()
-        kept = [*self._statistics, context._wrap(context._handle.random_state())]
-        copies = {leaf: context.state(leaf.numpy()) for leaf in kept}
-        self._keep = context.graph().assign({copy: leaf for leaf, copy in copies.items()})
-        self._undo = context.graph().assign(copies)
-        gradients = [param.grad for param in self.params]
-        self._buckets = (
-            Buckets(context, batches.world, gradients, [*self._statistics]) if batches.world.size > 1 else None
-        )
-
-    def serves(self, traces: list[Trace]) -> bool:
-        is_known, self._traces = self._traces == set(traces), set(traces)
-        return is_known or self._leaves(traces) == (self.params, self._statistics)
-
-    def step(self, share: float) -> None:
-        if self._buckets:
-            self._buckets.reduce(share)
-        if self.params:
-            self._update.compute()
-
-    def __enter__(self) -> _Accumulation:
-        self._keep.compute()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is not None:
-            self._gradients.zero_grad()
-            self._undo.compute()
-
-    @functools.cached_property
-    def _update(self) -> Graph:
-        return self._optimizer.step_graph(self.params)
-
-    @staticmethod
-    def _leaves(traces: list[Trace]) -> tuple[dict[Tensor, None], dict[Tensor, None]]:
-        params = dict.fromkeys(param for trace in traces for param in trace.trained)
-        return params, dict.fromkeys(statistic for trace in traces for statistic in trace.statistics)

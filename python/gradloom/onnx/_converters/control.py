@@ -105,12 +105,6 @@ def split_to_sequence(x: Value, split: Array | None = None, *, axis: int = 0, ke
     return pieces_of(x, sizes, axis)
 
 
-@converts("ConcatFromSequence")
-def concat_from_sequence(call: Call, items: list[Value], *, axis: int, new_axis: int = 0) -> Any:
-    xp, pieces = call.alike(*items)
-    return (xp.stack if new_axis else xp.concat)(pieces, axis=axis)
-
-
 @converts("SequenceMap")
 def sequence_map(call: Call, items: list[Value], *more: Any, body: Program) -> tuple[list[Value], ...]:
     columns = [other if isinstance(other, list) else [other] * len(items) for other in more]

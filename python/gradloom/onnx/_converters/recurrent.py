@@ -101,9 +101,8 @@ def _bound(names: list[str], alphas: list[float], betas: list[float]) -> list[Ac
     supplies, functions = {"alpha": list(alphas), "beta": list(betas)}, list[Activation]()
     for function in (_ACTIVATIONS[name.lower()] for name in names):
         takes = inspect.signature(function).parameters
-        functions.append(
-            partial(function, **{key: left.pop(0) for key, left in supplies.items() if left and key in takes})
-        )
+        settings = {key: left.pop(0) for key, left in supplies.items() if left and key in takes}
+        functions.append(partial(function, **settings))
     return functions
 
 

@@ -39,10 +39,13 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
     return x.reshape(math.prod(x.shape[:first]), math.prod(x.shape[first:]))
 
 
-@converts("Concat")
-def concat(call: Call, *inputs: Value, axis: int) -> Any:
-    xp, pieces = call.alike(*inputs)
-    return xp.concat(pieces, axis=axis)
+@converts("ConcatFromSequence")
+def joined(call: Call, items: list[Value], *, axis: int, new_axis: int = 0) -> Any:
+    xp, pieces = call.alike(*items)
+    return (xp.stack if new_axis else xp.concat)(pieces, axis=axis)
+
+
+formulas(Value, Concat=lambda call, *inputs, axis: joined(call, list(inputs), axis=axis))
 
 
 def pieces_of(x: Value, sizes: Ints, axis: int) -> list[Value]:

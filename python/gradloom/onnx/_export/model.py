@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, external_data_helper, helper, numpy_helper
 
 from ..._files import replacing
 from ..._frontend import Graph
@@ -119,8 +119,6 @@ def _move_data(tensors: list[TensorProto], temporary: Path, location: str) -> No
             if len(data := tensor.raw_data) < 1024:  # Shape inference needs the small ones inline.
                 continue
             file.write(bytes(-file.tell() % 64))
-            for key, value in (("location", location), ("offset", file.tell()), ("length", len(data))):
-                tensor.external_data.add(key=key, value=str(value))
+            external_data_helper.set_external_data(tensor, location, file.tell(), len(data))
             file.write(data)
-            tensor.data_location = TensorProto.EXTERNAL
             tensor.ClearField("raw_data")

@@ -11,7 +11,29 @@ from .elementwise import ELEMENTWISE, write_elementwise
 from .writer import Handle, Writer
 
 Rule = Callable[..., str]
-RULES: dict[str, Rule] = dict.fromkeys(ELEMENTWISE, write_elementwise)
+
+_REDUCTIONS = ("sum", "prod", "max", "min")
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, write_elementwise),
+    **dict.fromkeys(MARKERS, lambda w, node, x: x),
+    **dict.fromkeys(("constant", "state"), lambda w, node: w.constant(node.read())),
+    "literal": lambda w, node: w.number(node.attrs["value"], node.dtype),
+    "iota": lambda w, node: w("Range", 0, node.shape[0], 1),
+    "random": lambda w, node: w("RandomUniformLike", w.filled(node, 0)),
+    "permute": lambda w, node, x: w("Transpose", x, perm=node.attrs["axes"]),
+    **dict.fromkeys(_REDUCTIONS, lambda w, node, x: w(f"Reduce{node.op.title()}", x, node.attrs["axes"])),
+    "softmax": lambda w, node, x: w("Softmax", x, axis=-1),
+    "log_softmax": lambda w, node, x: w("LogSoftmax", x, axis=-1),
+    "standardize": lambda w, node, x: w("LayerNormalization", x, [1.0] * node.shape[-1], **node.attrs),
+    "cumulative_sum": lambda w, node, x: w("CumSum", x, -1),
+    "arg_extreme": lambda w, node, x: w(("ArgMin", "ArgMax")[node.attrs["largest"]], x, axis=len(node.shape) - 1),
+    "argsort": lambda w, node, x: w.several(2, "TopK", x, [node.shape[-1]], largest=int(node.attrs["largest"]))[1],
+    "label_loss": lambda w, node, logits, labels: w(
+        "SoftmaxCrossEntropyLoss", logits, labels, ignore_index=node.attrs["ignore"], reduction="none"
+    ),
+    "scatter_add": lambda w, node, x, at: w("ScatterElements", w.filled(node, 0), at, x, axis=1, reduction="add"),
+    "conv": lambda w, node, x, filters: w("Conv", x, filters, group=node.attrs["groups"], **_window(node)),
+}
 
 
 def _writes(*ops: str) -> Callable[[Rule], Rule]:
@@ -22,42 +44,12 @@ def _writes(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@_writes(*MARKERS)
-def _marker(w: Writer, node: Handle, x: str) -> str:
-    return x
-
-
-@_writes("constant", "state")
-def _stored(w: Writer, node: Handle) -> str:
-    return w.constant(node.read())
-
-
-@_writes("literal")
-def _literal(w: Writer, node: Handle) -> str:
-    return w.number(node.attrs["value"], node.dtype)
-
-
-@_writes("iota")
-def _iota(w: Writer, node: Handle) -> str:
-    return w("Range", 0, node.shape[0], 1)
-
-
-@_writes("random")
-def _random(w: Writer, node: Handle) -> str:
-    return w("RandomUniformLike", w.filled(node, 0))
-
-
 @_writes("reshape")
 def _reshape(w: Writer, node: Handle, x: str) -> str:
     shape = list(node.shape)
     if node.id in w.places:
         shape[w.places[node.id].axis] = -1
     return w("Reshape", x, shape)
-
-
-@_writes("permute")
-def _permute(w: Writer, node: Handle, x: str) -> str:
-    return w("Transpose", x, perm=node.attrs["axes"])
 
 
 @_writes("broadcast")
@@ -69,18 +61,14 @@ def _broadcast(w: Writer, node: Handle, x: str) -> str:
 @_writes("slice")
 def _slice(w: Writer, node: Handle, x: str) -> str:
     axis, start, count, step = (node.attrs[key] for key in ("axis", "start", "count", "step"))
-    end = start + count * step
-    return w(
-        "Slice", x, w.extent(node, axis, start), w.extent(node, axis, end if end >= 0 else -(2**63)), [axis], [step]
-    )
+    end = start + count * step if start + count * step >= 0 else -(2**63)
+    return w("Slice", x, w.extent(node, axis, start), w.extent(node, axis, end), [axis], [step])
 
 
 @_writes("assemble")
 def _assemble(w: Writer, node: Handle, *operands: str) -> str:
     axis, pieces, end = node.attrs["axis"], [], 0
-    placed = [
-        (start, x.shape[axis], name) for start, x, name in zip(node.attrs["starts"], node.inputs, operands, strict=True)
-    ]
+    placed = zip(node.attrs["starts"], (x.shape[axis] for x in node.inputs), operands, strict=True)
     for start, size, name in [*sorted(placed), (node.shape[axis], 0, "")]:
         if start > end:
             pieces.append(w.filled(node, 0, [*node.shape[:axis], start - end, *node.shape[axis + 1 :]]))
@@ -89,47 +77,12 @@ def _assemble(w: Writer, node: Handle, *operands: str) -> str:
     return w("Concat", *pieces[:-1], axis=axis)
 
 
-@_writes("sum", "prod", "max", "min")
-def _reduce(w: Writer, node: Handle, x: str) -> str:
-    return w(f"Reduce{node.op.title()}", x, node.attrs["axes"])
-
-
 @_writes("matmul")
 def _matmul(w: Writer, node: Handle, a: str, b: str) -> str:
     right = node.inputs[1]
     if len(right.shape) == 2 and right.op == "permute":
         return w("Gemm", a, w.names[right.inputs[0].id], transB=1)
     return w("MatMul", a, b)
-
-
-@_writes("softmax", "log_softmax")
-def _softmax(w: Writer, node: Handle, x: str) -> str:
-    return w("Softmax" if node.op == "softmax" else "LogSoftmax", x, axis=-1)
-
-
-@_writes("standardize")
-def _standardize(w: Writer, node: Handle, x: str) -> str:
-    return w("LayerNormalization", x, w.number(np.ones(node.shape[-1])), epsilon=node.attrs["epsilon"])
-
-
-@_writes("cumulative_sum")
-def _cumulative_sum(w: Writer, node: Handle, x: str) -> str:
-    return w("CumSum", x, -1)
-
-
-@_writes("arg_extreme")
-def _arg_extreme(w: Writer, node: Handle, x: str) -> str:
-    return w("ArgMax" if node.attrs["largest"] else "ArgMin", x, axis=len(node.shape) - 1)
-
-
-@_writes("argsort")
-def _argsort(w: Writer, node: Handle, x: str) -> str:
-    return w.several(2, "TopK", x, [node.attrs["count"]], largest=int(node.attrs["largest"]))[1]
-
-
-@_writes("label_loss")
-def _label_loss(w: Writer, node: Handle, logits: str, labels: str) -> str:
-    return w("SoftmaxCrossEntropyLoss", logits, labels, ignore_index=node.attrs["ignore"], reduction="none")
 
 
 @_writes("gather")
@@ -142,24 +95,10 @@ def _gather(w: Writer, node: Handle, x: str, indices: str) -> str:
     return w("GatherElements", x, indices, axis=1)
 
 
-@_writes("scatter_add")
-def _scatter_add(w: Writer, node: Handle, updates: str, indices: str) -> str:
-    return w("ScatterElements", w.filled(node, 0), indices, updates, axis=1, reduction="add")
-
-
 def _window(node: Handle) -> dict[str, Any]:
-    attrs = node.attrs
-    return {
-        "kernel_shape": attrs["kernel"],
-        "strides": attrs["stride"],
-        "dilations": attrs["dilation"],
-        "pads": attrs["before"] + attrs["after"],
-    }
-
-
-@_writes("conv")
-def _conv(w: Writer, node: Handle, x: str, filters: str) -> str:
-    return w("Conv", x, filters, group=node.attrs["groups"], **_window(node))
+    kernel, strides, dilations = (node.attrs[key] for key in ("kernel", "stride", "dilation"))
+    pads = node.attrs["before"] + node.attrs["after"]
+    return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
 
 
 @_writes("conv_input_grad")
