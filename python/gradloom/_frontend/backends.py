@@ -29,19 +29,14 @@ def thread_count(threads: int | None) -> int:
     return threads
 
 
-def open_device(name: str, fast_math: bool) -> Any:
-    """The backend object that is written in Python, or None for those in the core."""
+def open_backend(name: str, threads: int, fast_math: bool) -> tuple[_core.Backend, Any]:
+    """The backend, and the Python object behind it if it is not in the core."""
     if name in ("cpu", "reference"):
-        return None
+        return _core.cpu_backend(threads, fast_math) if name == "cpu" else _core.reference_backend(), None
     from .._cuda import device, driver
 
-    return device.Device(driver.open_driver(int(name.partition(":")[2])), fast_math)
-
-
-def core_backend(name: str, device: Any, threads: int, fast_math: bool) -> _core.Backend:
-    if device is not None:
-        return _core.python_backend(device)
-    return _core.cpu_backend(threads, fast_math) if name == "cpu" else _core.reference_backend()
+    gpu = device.Device(driver.open_driver(int(name.partition(":")[2])), fast_math)
+    return _core.python_backend(gpu), gpu
 
 
 def backends() -> list[str]:

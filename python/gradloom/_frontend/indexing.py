@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 import operator
 from types import EllipsisType
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from .. import _core
-from .._arrays import exact
+from .._arrays import Array, exact
 from .._core import Tensor
+
+
+class _Mask(NamedTuple):
+    """One axis of a boolean array."""
+
+    size: int
+    indices: Array
 
 
 def _parts(x: Tensor, key: list[Any]) -> tuple[list[Any], bool]:
@@ -24,7 +31,7 @@ def _parts(x: Tensor, key: list[Any]) -> tuple[list[Any], bool]:
             array = np.asarray(part)
             if array.size and (array.dtype.kind not in "biu" or (array.dtype == bool and not array.ndim)):
                 raise TypeError(f"cannot index {x} with an array of {array.dtype} and shape {array.shape}")
-            parts += [_Mask(array, axis) for axis in range(array.ndim)] if array.dtype == bool else [array]
+            parts += map(_Mask, array.shape, np.nonzero(array)) if array.dtype == bool else [array]
         elif isinstance(part, Tensor | slice | SupportsIndex | EllipsisType | None) and not isinstance(part, bool):
             parts.append(part)
         else:
@@ -42,15 +49,7 @@ def _parts(x: Tensor, key: list[Any]) -> tuple[list[Any], bool]:
     return parts, together
 
 
-class _Mask:
-    """One axis of a boolean array."""
-
-    def __init__(self, mask: np.ndarray[Any, Any], axis: int) -> None:
-        self.size = mask.shape[axis]
-        self.indices = np.nonzero(mask)[axis]
-
-
-def _known_indices(x: Tensor, part: Any, size: int) -> np.ndarray[Any, Any]:
+def _known_indices(x: Tensor, part: Any, size: int) -> Array:
     if isinstance(part, _Mask):
         if part.size != size:
             raise IndexError(f"a mask of size {part.size} does not fit an axis of size {size} of {x}")
@@ -61,7 +60,7 @@ def _known_indices(x: Tensor, part: Any, size: int) -> np.ndarray[Any, Any]:
     return np.asarray(indices.astype(np.int64) % max(size, 1))
 
 
-def _constant_beside(x: Tensor, indices: np.ndarray[Any, Any]) -> Tensor:
+def _constant_beside(x: Tensor, indices: Array) -> Tensor:
     constant = x.context.leaf("constant", indices.shape, "int64")
     constant.write(exact(indices, constant), 0)
     return constant

@@ -454,8 +454,7 @@ class Context:
         self._threads = backends.thread_count(threads)
         self._seed = int(seed) if isinstance(seed, int | np.integer) else _core.integer(seed)
         self._fast_math = bool(fast_math)
-        self._device = backends.open_device(self._backend, self._fast_math)
-        core = backends.core_backend(self._backend, self._device, self._threads, self._fast_math)
+        core, self._device = backends.open_backend(self._backend, self._threads, self._fast_math)
         self._handle = _core.Context(core, self._seed % 2**64)
         # One Python object per node, so that tensors work as keys and with `is`.
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
