@@ -78,6 +78,23 @@ def test_narrow_weights_are_never_held_as_float32(dtype, rows):
     assert graph.arena_bytes + graph._handle.persistent_bytes() < weight.size // 4
 
 
+def test_weights_that_are_folded_and_then_packed_pass_through_the_arena_one_by_one():
+    ctx = gl.Context()
+    x = ctx.input((1, 64, 4, 4))
+    for _ in range(20):
+        x = gl.conv2d(x, ctx.param(np.ones((64, 64, 3, 3))) * 0.5, padding=1)
+    assert ctx.graph(x).arena_bytes < 3 * 64 * 64 * 9 * 4
+
+
+def test_a_loss_does_not_part_the_forward_pass_from_the_backward():
+    ctx = gl.Context(threads=1)
+    layers = [layer for _ in range(4) for layer in (gl.nn.Linear(ctx, 32, 32), gl.nn.Tanh())]
+    x = ctx.input((50_000, 32))
+    loss = gl.cross_entropy(gl.nn.Sequential(*layers)(x), ctx.input(50_000, "int64"))
+    # Slices of the batch go all the way through, so no activation is ever held whole.
+    assert ctx.graph(loss).backward(loss).optimize(gl.optim.SGD(1, max_grad_norm=1)).arena_bytes < x.size * 4
+
+
 def test_a_chain_of_reads_computes_each_link_a_bounded_number_of_times():
     ctx = gl.Context()
     start = ctx.param(np.zeros(3))

@@ -133,8 +133,9 @@ std::vector<Gradient> Optimizer::clipped(std::vector<Gradient> gradients) {
   constexpr double kScale = 0x1p-80, kFloor = 0x1p20;
   Tensors squares, scaled_squares;
   for (const auto& [param, value] : gradients) {
-    const Tensor scaled = binary("maximum", unary("abs", value), kFloor) * kScale;
-    squares.push_back(sum(value * value));
+    // Both sums start from one tensor, so that they fuse into one pass.
+    const Tensor size = unary("abs", value), scaled = binary("maximum", size, kFloor) * kScale;
+    squares.push_back(sum(size * size));
     scaled_squares.push_back(sum(scaled * scaled));
   }
   const auto norm = [](const Tensors& parts) { return unary("sqrt", sum(stack(parts, 0))); };

@@ -35,7 +35,7 @@ TensorType infer_indices(const OpDef&, const Tensors& inputs, const Attrs& attrs
 
 // 1 / sqrt(variance + epsilon), with no squares of x, which could overflow. The mean of x * y is variance * scale, so
 // the scale solves epsilon * scale^2 + mean(x * y) * scale = 1.
-Tensor standardizing_scale(const Tensor& y) {
+Tensor scale_without_squares(const Tensor& y) {
   const Tensor& x = y.input(0);
   const double epsilon = y.attrs().real("epsilon"), shrink = headroom(x.size(-1));
   // Any shift will do, as y sums to zero. This one keeps the terms small.
@@ -43,6 +43,13 @@ Tensor standardizing_scale(const Tensor& y) {
   const Tensor moment = sum((x * shrink + shift) * y, kLastAxis, true) / (static_cast<double>(x.size(-1)) * shrink);
   const Tensor unit = stop_gradient(binary("maximum", moment, std::sqrt(std::abs(epsilon)))), ratio = moment / unit;
   return 2 / unit / (ratio + unary("sqrt", ratio * ratio + 4 * epsilon / unit / unit));
+}
+
+Tensor standardizing_scale(const Tensor& y) {
+  const auto count = static_cast<double>(y.size(-1));
+  const Tensor centered = y.input(0) - sum(y.input(0), kLastAxis, true) / count;
+  const Tensor spread = sum(centered * centered, kLastAxis, true) / count + y.attrs().real("epsilon");
+  return where(both(less(0x1p-100, spread), less(spread, INFINITY)), unary("rsqrt", spread), scale_without_squares(y));
 }
 
 Tensors standardize_gradient(const Tensor& y, const Tensor& g) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 
 #include "gradloom/passes/passes.h"
@@ -38,9 +39,25 @@ class WeightPacker {
         pack(step);
       schedule.steps.push_back(std::move(step));
     }
+    add_to_setup();
   }
 
  private:
+  // Each pack comes right after the last step that computes its weights, whose memory the next such step can then
+  // reuse.
+  void add_to_setup() {
+    Steps reversed;
+    const auto take_packs_of = [&](int buffer) {
+      for (Step& pack : std::exchange(kept_[buffer], {})) reversed.push_back(std::move(pack));
+    };
+    for (auto step = schedule_.setup.rbegin(); step != schedule_.setup.rend(); ++step) {
+      std::ranges::for_each(step->writes(), take_packs_of);
+      reversed.push_back(std::move(*step));
+    }
+    for (const auto& entry : kept_) take_packs_of(entry.first);
+    schedule_.setup.assign(std::make_move_iterator(reversed.rbegin()), std::make_move_iterator(reversed.rend()));
+  }
+
   void count(Step& step, int64_t repeats) {
     if (const KernelStep* product = with_weights(step)) uses_[use_of(*product)] += repeats;
   }
@@ -59,7 +76,7 @@ class WeightPacker {
       PackStep pack{*product, *form, schedule_.new_operand(DType::UInt8, Layout::row_major({form->bytes}))};
       pack.product.epilogue.reset();
       entry->second = pack.output.buffer;
-      (is_kept ? schedule_.setup : schedule_.steps).push_back(std::move(pack));
+      (is_kept ? kept_[weights.buffer] : schedule_.steps).push_back(std::move(pack));
     }
     weights.buffer = entry->second;
     product->has_packed_weights = true;
@@ -67,6 +84,7 @@ class WeightPacker {
 
   Schedule& schedule_;
   const Target& target_;
+  std::map<int, Steps> kept_;  // The setup's packs, by the buffer that they read.
   std::map<Use, int64_t> uses_;
   std::map<std::pair<Use, PackedForm>, int> packed_;
 };
