@@ -29,6 +29,7 @@ T = TypeVar("T")
 MAX_FOLLOWED_ITEMS = 1024
 MAX_SEARCHED_OBJECTS = 20_000
 _LIBRARIES = {"gradloom", "numpy", *sys.stdlib_module_names}
+_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _EMPTY = CellType()
 
 current_watch: ContextVar[Watch | None] = ContextVar("current_watch", default=None)
@@ -87,7 +88,8 @@ class Watch:
             for attributes, was_training in self._modes_before:
                 attributes["training"] = was_training
         # Numbers that went into new parameters were meant to be drawn once.
-        self.is_volatile |= pickle.dumps(generators) != before and not self._made_parameters
+        has_drawn = pickle.dumps(generators) != before or any(map(_makes_unseeded_generator, sources))
+        self.is_volatile |= has_drawn and not self._made_parameters
         # What the trace itself changes, such as a count of its calls, is a result and not a setting.
         kept = list(map(_is_unchanged, self._probes, self._values))
         self._probes = list(itertools.compress(self._probes, kept))
@@ -164,6 +166,12 @@ def _codes(function: FunctionType) -> list[CodeType]:
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return codes
+
+
+def _makes_unseeded_generator(function: Any) -> bool:
+    codes = _codes(function) if hasattr(function, "__code__") else []
+    pairs = itertools.pairwise(step for code in codes for step in dis.get_instructions(code) if step.arg is not None)
+    return any(name.argval in _GENERATORS and "CALL" in call.opname and not call.arg for name, call in pairs)
 
 
 def _is_unchanged(probe: Callable[[], object], value: object) -> bool:

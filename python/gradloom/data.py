@@ -105,7 +105,8 @@ class Dataset:
 
 def _numbers(name: str, data: Any) -> Array:
     if isinstance(data, Mapping):
-        raise TypeError(f"Dataset: {name} must be an array, not a {type(data).__name__}; several inputs go in a tuple")
+        hint = "; several inputs go in a tuple" * (name == "x")
+        raise TypeError(f"Dataset: {name} must be an array, not a {type(data).__name__}{hint}")
     array = np.asarray(data)
     if array.dtype.kind not in "OSUcmM" or not array.ndim:
         return array

@@ -124,6 +124,13 @@ def test_a_function_that_draws_in_python_draws_on_every_call(ctx, generator):
     assert len(run.graphs) == 1
 
 
+def test_a_generator_that_is_made_without_a_seed_draws_anew(ctx):
+    fresh = gl.compile(lambda x: x + np.random.default_rng().random(), ctx=ctx)
+    seeded = gl.compile(lambda x: x + np.random.default_rng(0).random(), ctx=ctx)
+    assert len({fresh(0.0).item() for _ in range(4)}) == 4
+    assert (seeded(0.0), *seeded.graphs) == (seeded(0.0), *seeded.graphs)
+
+
 def test_parameters_that_a_trace_makes_are_drawn_once(ctx):
     generator = np.random.default_rng(0)
     step = gl.compile(lambda x: ctx.param(generator.random()) * x, optimizer=gl.optim.SGD(1))

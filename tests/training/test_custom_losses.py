@@ -28,6 +28,10 @@ def masked(output, target, guard):
     return (entropy(output, target, reduction="none") * (target != 0)).sum() / guard((target != 0).sum())
 
 
+def rows_of(output):
+    return output.context.arange(len(output)) if isinstance(output, gl.Tensor) else torch.arange(len(output))
+
+
 # Each takes the library, the output, the target and the model's weight.
 LOSSES = {
     "class weights": lambda m, o, y, w: entropy(o, y, weight=CLASS_WEIGHTS),
@@ -45,6 +49,7 @@ LOSSES = {
     "mask and epsilon": lambda m, o, y, w: masked(o, y, lambda total: total + 1e-9),
     "mask and clip": lambda m, o, y, w: masked(o, y, lambda total: m.clip(total, 1)),
     "mean over a mask's mean": lambda m, o, y, w: (o[..., 0] ** 2 * (y != 0)).mean() / ((y != 0) * 1.0).mean(),
+    "picked by index": lambda m, o, y, w: o[:, 0][rows_of(o), y[:, 0]].sum() * 0.1,
     "summing loop": lambda m, o, y, w: sum((row**2).mean() for row in o) * 0.1,
     "loop": lambda m, o, y, w: sum((row**2).mean() for row in o) / len(o),
 }
@@ -101,6 +106,30 @@ def test_a_piece_of_one_label_combines_like_any_other(loss):
     assert_allclose(results[1:], [results[0]] * 2, atol=1e-5)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_loss_that_the_model_computes_combines_as_a_whole(reduction):
+    expected = torch.tensor(START, requires_grad=True)
+    logits = torch.tensor(X) @ expected.T
+    (entropy(logits, torch.tensor(Y), reduction=reduction, weight=CLASS_WEIGHTS) + (logits**2).sum()).backward()
+    ctx, weight, linear = linear_model()
+    kept = {}
+
+    def model(x, y):
+        kept["penalty"] = (linear(x) ** 2).sum()
+        return entropy(linear(x), y, reduction=reduction, weight=CLASS_WEIGHTS)
+
+    options = {"loss": lambda value: value + kept["penalty"], "physical_batch_size": 4}
+    gl.fit(ctx, model, gl.Dataset((X, Y)), gl.optim.SGD(0.01), **options)
+    assert_allclose(weight.numpy(), START - 0.01 * expected.grad.numpy(), atol=1e-5)
+
+
+def test_batch_norm_inside_such_a_model_is_not_taken_for_the_loss():
+    ctx = gl.Context()
+    norm, data = gl.nn.BatchNorm1d(ctx, 5), gl.Dataset(X)
+    gl.fit(ctx, lambda x: norm(x).sum(), data, gl.optim.SGD(1), loss=lambda value: value, physical_batch_size=4)
+    assert_allclose(norm.bias.numpy(), -X.size / 5, 1e-5)
+
+
 def by_hand(output, target, axis):
     chosen = gl.take_along_axis(gl.log_softmax(output, axis), gl.expand_dims(target, axis), axis)
     return -chosen.mean()
@@ -130,6 +159,11 @@ def test_a_perfect_model_scores_all():
     labels = np.array([0, -1, 2, -1])
     loss = functools.partial(gl.cross_entropy, ignore_index=-1)
     assert gl.evaluate(gl.Context(), lambda x: x, gl.Dataset(np.eye(3)[[0, 1, 2, 1]], labels), loss=loss).accuracy == 1
+    distances = gl.Dataset(1 - np.eye(3), [0, 1, 2])
+    for loss in (lambda o, y: gl.cross_entropy(-o, y), lambda o, y: gl.cross_entropy(o[:, ::-1] * -2, 2 - y)):
+        assert gl.evaluate(gl.Context(), lambda x: x, distances, loss=loss).accuracy == 1
+    margin = lambda o, y: gl.cross_entropy(o - 9 * gl.one_hot(y, 3), y)  # noqa: E731
+    assert gl.evaluate(gl.Context(), lambda x: -x, distances, loss=margin).accuracy == 1
     next_steps = gl.Dataset(np.eye(5)[np.roll(Y[:, :4], -1, 1)], Y[:, :4])
     found = gl.evaluate(gl.Context(), lambda x: x, next_steps, loss=lambda o, y: entropy(o[:, :-1], y[:, 1:]))
     assert found.accuracy == 1

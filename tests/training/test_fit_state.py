@@ -116,6 +116,7 @@ class Augmenter:
         lambda x: x * np.random.rand(),
         lambda x: x * random.random(),
         lambda x: x + np.random.default_rng().normal(size=x.shape),
+        lambda x: -x if np.random.default_rng().random() < 0.5 else x,
         Augmenter(),
     ],
 )

@@ -44,13 +44,23 @@ def _plain(node: Node) -> Node:
     return node
 
 
+def _operands(node: Node) -> list[Node]:
+    """A layer with a gradient of its own, such as batch norm, counts as one op on each sample."""
+    is_layer = node.op == "custom_gradient" and len(node.inputs) > 1 and node.shape == node.inputs[1].shape
+    return list(map(_plain, node.inputs[:1] if node.op == "update_state" else node.inputs[is_layer:]))
+
+
 def _plain_ancestors(root: Node) -> list[Node]:
     needed, nodes = {_plain(root).id}, []
     for node in reversed(ancestors(root)):
         if node.id in needed:
-            needed.update(_plain(other).id for other in node.inputs)
+            needed.update(other.id for other in _operands(node))
             nodes.append(node)
     return nodes[::-1]
+
+
+def depends(node: Node, sources: Iterable[Tensor]) -> bool:
+    return node.id in descendants(ancestors(node), sources)
 
 
 def descendants(nodes: list[Node], sources: Iterable[Tensor]) -> set[int]:
@@ -130,7 +140,7 @@ def find_sums(
     samples: list[Tensor] = []
     try:
         small, large = loss_of(4, samples), loss_of(8, samples)
-    except (ValueError, IndexError):  # It is written for one batch size.
+    except Exception:  # It is written for one batch size.
         return [(term, False) for term in terms]
     few, many = terms_of(small, batch + samples, 4), terms_of(large, batch + samples, 8)
     if not len(terms) == len(few) == len(many):  # A loop over the samples.
@@ -154,7 +164,7 @@ def _is_sum(few: Term, many: Term, samples: list[Tensor]) -> bool:
         if node.id not in varying:
             depends_on_size |= node.id != twin.id and _size_marks(node) != _size_marks(twin)
         elif node.id in in_core:
-            pools = [_plain(other).id in pooled for other in node.inputs]
+            pools = [other.id in pooled for other in _operands(node)]
             if node.shape != twin.shape:
                 mixes = any(pools) or (node.op in _ALONG_LAST_AXIS and node.shape[-1] != twin.shape[-1])
                 is_linear = math.prod(twin.shape) == 2 * math.prod(node.shape) and not mixes
@@ -175,4 +185,6 @@ def _size_marks(node: Node) -> object:
     """What shows the batch size in a node that does not depend on the samples."""
     if node.op == "constant" and 0 not in node.shape and (not node.shape or node.dtype.kind not in "biu"):
         return node.read_part(0, 1).tobytes()
-    return repr(node.attrs) if node.op == "literal" else node.inputs[0].shape if node.op == "sum" else None
+    if node.op == "literal" and node.dtype.kind not in "biu":  # Integers are for indexing.
+        return repr(node.attrs)
+    return node.inputs[0].shape if node.op == "sum" else None

@@ -18,7 +18,7 @@ from .._ops.reductions import argmax
 from .._ops.shapes import concat, moveaxis, stack
 from .._traces import Watch
 from ..data import Dataset
-from ._losses import Node, Term, ancestors, find_sums, nonzero, terms_of, under
+from ._losses import Node, Term, ancestors, depends, find_sums, nonzero, terms_of, under
 
 Model = Callable[..., Any]
 Loss = Callable[..., Tensor]
@@ -47,9 +47,7 @@ class Objective:
     def measure(self, batch: list[Tensor], is_split: bool, watch: Watch) -> tuple[Tensor, list[Share], Tensor]:
         """The loss as its function gave it, the shares whose means add up to what is minimized, and the `Sums`."""
         count, targets = len(batch[0]), batch[len(self._dataset._inputs) :]
-        with _mode(self._model, self._is_training):
-            output = self._model(*self._transformed(batch[: len(self._dataset._inputs)], watch))
-        zero = self._context.zeros(())
+        output, zero = self._output(batch, watch), self._context.zeros(())
         axes = self._class_axes(output, *targets) if targets and isinstance(output, Tensor) else []
         loss = self._cross_entropy(output, targets, axes) if self._is_builtin else self._call(output, *targets)
         if loss.ndim and len(loss) != count:
@@ -76,7 +74,7 @@ class Objective:
             totals = _rows(loss).sum(1) if is_per_label else _rows(loss).mean(1) * weights
             minimized = shares = [Share(totals.sum(), weight, per_sample)]
         else:
-            value, shares = self._shares(loss, terms, batch, (output, *targets), labels, is_split)
+            value, shares = self._shares(loss, terms, batch, output, labels, is_split)
             minimized = shares if is_split else [Share(value * nonzero(weight), weight, per_sample)]
             weights = shares[0].weight
             totals = weights * add(share.total / nonzero(share.weight) for share in shares)
@@ -85,13 +83,17 @@ class Objective:
         return loss, minimized, stack(sums + [part for share in shares[1:] for part in (share.total, share.weight)])
 
     def _shares(
-        self, loss: Tensor, terms: list[Term], batch: list[Tensor], arguments: Any, labels: int, is_split: bool
+        self, loss: Tensor, terms: list[Term], batch: list[Tensor], output: Any, labels: int, is_split: bool
     ) -> tuple[Tensor, list[Share]]:
         """A scalar loss with no 0 / 0 in it, and its shares: one per weighted mean, and one for the rest."""
         count, weight = len(batch[0]), self._context.full((), labels * len(batch[0]), "float32")
 
         def loss_of(size: int, made: list[Tensor]) -> Tensor:
-            return self._call(*mapped(lambda item: _stand_in(item, count, size, made), arguments))
+            other, samples = mapped(lambda item: _stand_in(item, count, size, made), (output, batch))
+            loss = self._call(other, *samples[len(self._dataset._inputs) :])
+            if depends(loss._handle, batch):  # The model has computed a part of it.
+                loss = self._call(self._output(samples, Watch()), *samples[len(self._dataset._inputs) :])
+            return loss
 
         is_compared = is_split or sum(term.weight is not None for term in terms) > 1
         found = find_sums(terms, batch, loss_of, is_split) if is_compared else [(term, False) for term in terms]
@@ -111,15 +113,16 @@ class Objective:
         is_negative = _is_integer(target) and test.inputs[1].op == "literal" and test.inputs[1].attrs["value"] < 0
         return math.prod(target.shape[1:]) if is_negative and not self._has_negative_targets else None
 
-    def _transformed(self, inputs: list[Tensor], watch: Watch) -> tuple[Any, ...]:
-        if not (transform := self._dataset._transform):
-            return tuple(inputs)
-        # A second call shows the draws that leave no mark in a generator, such as those of one that is made anew.
-        calls = [result if isinstance(result := transform(*inputs), tuple) else (result,) for _ in range(2)]
-        first, second = (ancestors(*(item for item in call if isinstance(item, Tensor))) for call in calls)
-        is_same = len(first) == len(second) and all(map(_is_same_op, first, second))
-        watch.is_volatile |= not is_same
-        return calls[0]
+    def _output(self, batch: list[Tensor], watch: Watch) -> Any:
+        inputs: Any = batch[: len(self._dataset._inputs)]
+        with _mode(self._model, self._is_training):
+            if transform := self._dataset._transform:
+                # A second call shows the draws that leave no mark in a known generator, such as PyTorch's.
+                calls = [result if isinstance(result := transform(*inputs), tuple) else (result,) for _ in range(2)]
+                first, second = (ancestors(*(item for item in call if isinstance(item, Tensor))) for call in calls)
+                watch.is_volatile |= len(first) != len(second) or not all(map(_is_same_op, first, second))
+                inputs = calls[0]
+            return self._model(*inputs)
 
     def _call(self, output: Any, *targets: Tensor) -> Tensor:
         assert self._loss
@@ -205,7 +208,9 @@ def _predictions(
     if len(axes) > 1 and not losses:
         axes = list({axis for node in nodes if (axis := _normalized_axis(node, output)) in axes})
     own = [node for node in losses if under(node.inputs[1], "reshape", "cast").id == target._handle.id]
-    if len(axes) == 1 and (own or not losses):
+    # The scores that the one loss takes are the predictions, unless the target has gone into them, as in a margin.
+    has_scores = len(losses) == 1 and not depends(losses[0].inputs[0], [target])
+    if len(axes) == 1 and (own or not losses) and not has_scores:
         cases = [(output, axes[0], target, own[0].attrs["ignore"] if own else IGNORED_LABEL)]
     elif len(losses) == 1 or (losses and isinstance(output, Tensor)):
         cases = [(wrap(node.inputs[0]), 1, wrap(node.inputs[1]), node.attrs["ignore"]) for node in losses]
