@@ -77,8 +77,13 @@ Tensor index_operand(const Tensor& indices, const Shape& shape, int64_t axis) {
 
 Tensor keep_triangle(std::string_view op, const Tensor& x, int64_t k, std::string_view comparison) {
   if (x.rank() < 2) fail(op, ": needs at least two axes, not ", x);
-  const Tensor diagonal = iota(x.context(), x.size(-1)) - expand_dims(iota(x.context(), x.size(-2)), {1});
-  return where(binary(comparison, diagonal, integer_like(diagonal, k)), x, literal(x.context(), {}, x.dtype()));
+  // Floats compare faster, and they hold every position up to 2^24.
+  const int64_t rows = x.size(-2), columns = x.size(-1);
+  const DType dtype = rows + columns <= 1 << 24 ? DType::Float32 : DType::Int64;
+  const Tensor row = expand_dims(iota(x.context(), rows), {1}),
+               edge = row + integer_like(row, std::clamp(k, -rows, columns));
+  const Tensor is_kept = binary(comparison, astype(iota(x.context(), columns), dtype), astype(edge, dtype));
+  return where(is_kept, x, literal(x.context(), {}, x.dtype()));
 }
 
 }  // namespace

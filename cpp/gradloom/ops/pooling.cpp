@@ -71,7 +71,9 @@ Tensor adaptive_mean(const Tensor& x, int64_t axis, int64_t count) {
     Tensors means;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t start = i * x.size(axis) / count, end = ceil_div((i + 1) * x.size(axis), count);
-      means.push_back(mean(slice(x, axis, start, end - start), Ints{axis}, true));
+      const double shrink = headroom(end - start);
+      const Tensor total = sum(slice(x, axis, start, end - start) * shrink, Ints{axis}, true);
+      means.push_back(total / (static_cast<double>(end - start) * shrink));
     }
     return concat(means, axis);
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numbers>
 
 #include "gradloom/ops/assembly.h"
 #include "gradloom/ops/checks.h"
@@ -77,14 +76,6 @@ Tensor as_average(const Tensor& result, const Tensor& x, const Ints& axes, bool 
   return astype(keepdims ? result : squeeze(result, axes), average_dtype(x));
 }
 
-// A power of two near the largest magnitude. Dividing by it is exact, and leaves values whose squares float32 holds.
-Tensor unit_of(const Tensor& x, const Ints& axes) {
-  const Tensor magnitudes = unary("abs", stop_gradient(x));
-  const Tensor peak = reduced_count(x, axes) > 0 ? max(magnitudes, axes, true) : sum(magnitudes, axes, true);
-  const Tensor bounded = clip(peak, real_like(x, 0x1p-125), real_like(x, 0x1p125));
-  return binary("pow", 2, unary("round", unary("log", bounded) * std::numbers::log2e));
-}
-
 Tensor first_along(Tensor x, const Ints& axes) {
   for (int64_t axis : axes) x = slice(x, axis, 0, std::min<int64_t>(x.size(axis), 1));
   return x;
@@ -97,15 +88,25 @@ Tensor with_same_spread(const Tensor& x, const Ints& axes) {
   return where(less(unary("abs", rough), 0x1p62), as_float32(astype(x, DType::Int64) - first), rough);
 }
 
-// The deviations from the mean and their variance, in multiples of `unit`.
+// The deviations from the mean and their variance, in multiples of `unit`. That is 1 unless the squares would leave
+// float32's range, and then a power of two, which divides exactly.
 struct Spread {
-  Spread(const Tensor& x, const Ints& axes, double correction) : unit(unit_of(x, axes)) {
+  Spread(const Tensor& x, const Ints& axes, double correction) {
     const auto count = static_cast<double>(reduced_count(x, axes));
-    // Measured from the first element, equal values have no spread at all, however their mean rounds.
-    const Tensor shifted = x * (1 / unit) - stop_gradient(first_along(x, axes)) / unit;
-    deviations = shifted - sum(shifted, axes, true) / count;
     freedom = std::max(count - correction, 0.0);
-    variance = sum(deviations * deviations, axes, true) / freedom;
+    const Tensor plain_mean = sum(x, axes, true) / count, centered = x - plain_mean;
+    const Tensor plain = sum(centered * centered, axes, true) / freedom;
+    // Also redone is a spread that may be just the mean's rounding. Measured from the first element, equal values have
+    // none at all.
+    const Tensor noise = plain_mean * 0x1p-14, is_finite = less(plain, INFINITY);
+    const Tensor fits = both(is_finite, less(noise * noise + 0x1p-100, plain)), is_redone = where(fits, 0, 1);
+    const Tensor shrink = where(is_finite, 1, 0x1p-90), growth = where(less(plain, 0x1p-100), 0x1p90, 1);
+    const Tensor origin = where(fits, 0, stop_gradient(first_along(x, axes))) * shrink;
+    const Tensor mean = where(fits, plain_mean, sum_if(is_redone * growth, x * shrink - origin, axes) / count);
+    unit = 1 / (shrink * growth);
+    // The product is written the other way round, or the two passes would share it through memory.
+    deviations = (shrink * x - origin) * growth - mean;
+    variance = where(fits, plain, sum_if(is_redone, deviations * deviations, axes) / freedom);
   }
 
   Tensor unit, deviations, variance;
