@@ -5,7 +5,9 @@
 #include <filesystem>
 #include <fstream>
 
+#include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/runtime/machine.h"
+#include "gradloom/core/host_buffer.h"
 #include "helpers.h"
 
 namespace gradloom::testing {
@@ -108,7 +110,7 @@ TEST_CASE("products of a few rows") {
 }
 
 // Too large for the reference, so the result is checked through its product with one vector.
-TEST_CASE("long products, with and without zeros to skip") {
+TEST_CASE("large products skip the zeros of a sparse operand, and only those") {
   constexpr int64_t kRows = 203, kDepth = 412, kColumns = 779;
   const auto value = [](int64_t index) { return static_cast<double>(index * 7919 % 101 - 50); };
   enum Zeros { kNone, kRowsOfA, kMostOfA, kMostOfB };
@@ -130,15 +132,112 @@ TEST_CASE("long products, with and without zeros to skip") {
         const Tensor left = transposes ? transposed(leaf_of(context, kInput, {kDepth, kRows}, a_transposed))
                                        : leaf_of(context, kInput, {kRows, kDepth}, a);
         const Tensor product = matmul(left, leaf_of(context, kInput, {kDepth, kColumns}, b));
+        const int64_t sparse_before = cpu::sparse_product_count();
         const Values c = values_of(transposes ? -product : product);
         Values actual(kRows);
         for (int64_t i = 0; i < std::ssize(c); ++i)
           actual[i / kColumns] += (transposes ? -c[i] : c[i]) * value(i % kColumns);
         INFO("zeros ", static_cast<int>(zeros), " on ", isa, " transposed ", transposes);
         CHECK(actual == expected);  // The sums are whole numbers that float32 holds exactly.
+        CHECK(cpu::sparse_product_count() - sparse_before == (zeros == kMostOfA || zeros == kMostOfB));
       }
     }
   }
+}
+
+TEST_CASE("a layer takes the sparse way on each run that has one-hot inputs") {
+  constexpr int64_t kBatch = 400, kClasses = 150;
+  Values one_hot(kBatch * kClasses);
+  for (int64_t row = 0; row < kBatch; ++row) one_hot[row * kClasses + row * 7 % kClasses] = 1;
+  for (const std::string& isa : available_isas()) {
+    const ContextPtr context = cpu_context(2, isa);
+    const Tensor x = leaf_of(context, kInput, {kBatch, kClasses}, one_hot);
+    const auto sparse_products_in = [](const Graph& graph) {
+      const int64_t before = cpu::sparse_product_count();
+      const auto runner = Runner::create(graph);
+      for (int repeat = 0; repeat < 2; ++repeat) run(*runner);
+      return cpu::sparse_product_count() - before;
+    };
+    INFO(isa);
+    const Tensor weights = random_leaf(context, kParam, {500, kClasses});
+    CHECK(sparse_products_in(Graph(context, {linear(x, weights)})) == 2);
+    CHECK(sparse_products_in(Graph(context, {linear(x + 1.0, weights)})) == 0);
+    CHECK(sparse_products_in(
+              Graph(context, {linear(x, random_leaf(context, kInput, {500, kClasses}, DType::Float16))})) == 2);
+    // The weights' gradient, whose sparse operand is the second.
+    CHECK(sparse_products_in(Graph(context, {matmul(random_leaf(context, kInput, {500, kBatch}), x)})) == 2);
+  }
+}
+
+TEST_CASE("products of float16 and bfloat16 operands") {
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    compare_graph(text("weights of ", dtype), [&](const ContextPtr& context) {
+      const Tensor w = random_leaf(context, kInput, {253, 261}, dtype);
+      Tensors results;
+      for (const int64_t rows : {1, 3, 17}) {
+        results.push_back(rows == 17 ? matmul(w, random_leaf(context, kInput, {261, rows}))
+                                     : linear(random_leaf(context, kInput, {rows, 261}), w));
+        results.push_back(matmul(random_leaf(context, kInput, {rows, 253}), w));
+      }
+      return Graph(context, results);
+    });
+  }
+}
+
+TEST_CASE("a product's job carries out any config") {
+  constexpr int64_t kM = 7, kN = 150, kK = 70;
+  std::vector<float> a(kM * kK), b(kK * kN), expected(kM * kN);
+  for (size_t i = 0; i < a.size(); ++i) a[i] = static_cast<float>(i % 5);
+  for (size_t i = 0; i < b.size(); ++i) b[i] = static_cast<float>(i % 11);
+  for (int64_t i = 0; i < kM * kN * kK; ++i)
+    expected[i / kK] += a[i / kK / kN * kK + i % kK] * b[i % kK * kN + i / kK % kN];
+  const auto matrix = [](int buffer, Shape shape) { return Operand{buffer, DType::Float32, Layout::row_major(shape)}; };
+  const KernelStep step{{{matrix(0, {kM, kK}), matrix(1, {kK, kN})}, {matrix(2, {kM, kN})}}, &kMatmul};
+  const cpu::GemmProblem problem(step);
+  for (const std::string& isa : available_isas()) {
+    const cpu::Setting setting{cpu::kernels_named(isa), 1, false, std::make_shared<cpu::OffsetTables>()};
+    const cpu::Tile tile{&setting.kernels, setting.kernels.mr[1], 2 * setting.kernels.width};
+    const cpu::BlockedConfig small{.mc = tile.mr, .nc = tile.nr, .kc = 8, .m_span = kM};
+    cpu::BlockedConfig sharded = small;
+    sharded.m_shards = sharded.n_shards = sharded.k_shards = 2;
+    sharded.b_source = cpu::BSource::PackedTogether;
+    sharded.packs_a = true;
+    const cpu::ProductConfig configs[] = {
+        cpu::choose_config(problem, setting),
+        {tile, small},
+        {tile, sharded},
+        {tile, cpu::SkinnyConfig{cpu::SkinnyConfig::Kernel::ByRows, false, 48, 3}},
+        {tile, small, {{true, 2, 1, setting.kernels.sparse_vectors * setting.kernels.width, 16, 0, 0}}}};
+    for (const cpu::ProductConfig& config : configs) {
+      const cpu::JobPtr job = cpu::product_job(step, problem, config, setting);
+      std::vector<float> c(expected.size(), NAN);
+      std::byte* const operands[] = {reinterpret_cast<std::byte*>(a.data()), reinterpret_cast<std::byte*>(b.data()),
+                                     reinterpret_cast<std::byte*>(c.data())};
+      HostBuffer workspace(job->workspace_bytes), scratch(job->scratch_bytes);
+      job->run({operands, workspace.data(), scratch.data(), 0, nullptr, false});
+      INFO("config ", &config - configs, " on ", isa);
+      CHECK(c == expected);
+    }
+  }
+}
+
+TEST_CASE("jobs share their tables of offsets, whose memory is bounded") {
+  cpu::OffsetTables tables;
+  const auto pixels = [](int64_t batch, int64_t width) {
+    return cpu::Offsets({{batch, 32 * (width + 2)}, {30, width + 2}, {width, 1}});
+  };
+  const auto table = tables.table_if_affordable(pixels(5, 20));
+  CHECK(table == tables.table_if_affordable(pixels(8, 20)));
+  CHECK(table[8 * 30 * 20 - 1] == 7 * 32 * 22 + 29 * 22 + 19);
+  std::vector<cpu::OffsetTables::Table> held;
+  int64_t bytes = 0;
+  for (int64_t width = 21; width < 250; ++width) {
+    if (held.emplace_back(tables.table_if_affordable(pixels(2, width)))) bytes += 2 * 30 * width * sizeof(int64_t);
+  }
+  CHECK(bytes <= 4 << 20);
+  CHECK(!held.back());
+  held.clear();
+  CHECK(tables.table_if_affordable(pixels(2, 249)));
 }
 
 TEST_CASE("convolutions") {

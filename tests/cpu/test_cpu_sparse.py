@@ -1,4 +1,7 @@
-"""Matrix products with an operand that is mostly zeros, which the CPU backend skips."""
+"""Matrix products with an operand that is mostly zeros, which the CPU backend skips.
+
+cpp/tests/cpu_test.cpp checks that it does.
+"""
 
 import gradloom as gl
 import numpy as np
@@ -69,25 +72,15 @@ def test_a_layer_trains_on_one_hot_rows():
 
 
 @pytest.mark.parametrize("layout", ["N", "T"])
-@pytest.mark.parametrize("is_finite", [True, False])
-@pytest.mark.parametrize("shape", [(331, 403, 790), (190, 1201, 801)])
-def test_rows_of_zeros_in_a_dense_operand(shape, layout, is_finite):
-    rng = np.random.default_rng(0)
-    a, b = operands(*shape, 0, density=1)
-    a[rng.random(len(a)) < 0.3] = 0
-    a[50:125] = 0
-    a[[0, 77, -1]] = 0
-    a[0, 0] = a[77, -1] = a[-1, shape[1] // 2] = 3
-    if not is_finite:
-        b[-1, 5] = np.inf
-    c = rng.standard_normal(shape[::2], "f")
-    with np.errstate(invalid="ignore"):
-        expected = np.einsum("mk,kn->mn", a, b, dtype=float)
-    for threads in (1, 3):
-        ctx = gl.Context(threads=threads)
-        product = stored_as(ctx, a, layout) @ stored_as(ctx, b, "N")
-        np.testing.assert_allclose(ctx.graph(product + c).run(), expected + c, atol=5e-4)
-        np.testing.assert_allclose(ctx.graph(c - product).run(), c - expected, atol=5e-4)
+def test_rows_of_zeros_do_not_change_how_the_other_rows_are_rounded(layout):
+    for rows in range(330, 335):
+        a, b = operands(rows, 403, 790, 0, density=1)
+        kept = np.arange(rows) % 5 > 0
+        ctx = gl.Context(threads=1)
+        full, thinned = (
+            ctx.graph(stored_as(ctx, each, layout) @ stored_as(ctx, b, "N")).run() for each in (a, a * kept[:, None])
+        )
+        np.testing.assert_array_equal(thinned, full * kept[:, None])
 
 
 EPILOGUES = [

@@ -6,6 +6,9 @@
 namespace gradloom {
 namespace {
 
+// A smaller model stays in cache, where converting its weights on every run would show, and its memory would not.
+constexpr int64_t kSmallModelBytes = 2 << 20;
+
 // Weights in memory, and the op that reads them.
 using Use = std::tuple<int, int64_t, Ints, Ints, const OpDef*>;
 
@@ -59,18 +62,27 @@ class WeightPacker {
   }
 
   void count(Step& step, int64_t repeats) {
-    if (const KernelStep* product = with_weights(step)) uses_[use_of(*product)] += repeats;
+    const KernelStep* product = with_weights(step);
+    if (!product) return;
+    const Operand& weights = product->inputs[1];
+    int64_t& uses = uses_[use_of(*product)];
+    if (uses == 0 && weights.dtype != DType::Float32)
+      widened_bytes_ += byte_size(DType::Float32, weights.layout.count());
+    uses += repeats;
   }
 
   void pack(Step& step) {
     KernelStep* product = with_weights(step);
     if (!product) return;
     Operand& weights = product->inputs[1];
-    // Packed weights are float32, and keeping those beside narrower ones would undo what these save.
-    const bool is_kept = schedule_.buffers[weights.buffer].is_invariant && weights.dtype == DType::Float32;
     const Use use = use_of(*product);
-    const auto form = is_kept || uses_[use] > 1 ? target_.packed_form(*product) : std::nullopt;
+    const bool is_invariant = schedule_.buffers[weights.buffer].is_invariant, is_reused = uses_[use] > 1;
+    const auto form = is_invariant || is_reused ? target_.packed_form(*product) : std::nullopt;
     if (!form) return;
+    // Packed weights are float32, and keeping those beside narrower ones would undo what these save.
+    const bool is_kept = is_invariant && (weights.dtype == DType::Float32 || form->saves_arithmetic ||
+                                          widened_bytes_ < kSmallModelBytes);
+    if (!is_kept && !is_reused) return;
     const auto [entry, is_new] = packed_.try_emplace({use, *form});
     if (is_new) {
       PackStep pack{*product, *form, schedule_.new_operand(DType::UInt8, Layout::row_major({form->bytes}))};
@@ -86,6 +98,7 @@ class WeightPacker {
   const Target& target_;
   std::map<int, Steps> kept_;  // The setup's packs, by the buffer that they read.
   std::map<Use, int64_t> uses_;
+  int64_t widened_bytes_ = 0;  // Of all the narrow weights.
   std::map<std::pair<Use, PackedForm>, int> packed_;
 };
 

@@ -87,7 +87,8 @@ struct KernelStep : Computation {
 // How a backend packs a product's weights. The same memory packed in equal forms gives the same bytes.
 struct PackedForm {
   int64_t bytes = 0;
-  Ints format;  // Whatever else decides those bytes.
+  Ints format;                    // Whatever else decides those bytes.
+  bool saves_arithmetic = false;  // It is a transform, worth keeping even beside weights that are narrower.
   auto operator<=>(const PackedForm&) const = default;
 };
 

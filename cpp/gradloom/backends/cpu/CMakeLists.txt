@@ -17,7 +17,7 @@ endfunction()
 
 # The loops around the kernels run once per tile or per element.
 set_source_files_properties(
-  gemm/blocking.cpp gemm/lookahead.cpp gemm/product_job.cpp gemm/sparse_job.cpp gemm/strips.cpp
+  gemm/blocked_job.cpp gemm/macro_kernel.cpp gemm/sparse_job.cpp
   maps/map_job.cpp maps/map_program.cpp primitives/indexing_jobs.cpp primitives/row_jobs.cpp kernel_table.cpp
   TARGET_DIRECTORY gradloom PROPERTIES COMPILE_OPTIONS $<$<NOT:$<BOOL:${GRADLOOM_SANITIZE}>>:-O2>)
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "gradloom/backends/cpu/gemm/gemm.h"
+#include "gradloom/backends/cpu/gemm/offsets.h"
 #include "gradloom/backends/cpu/kernel_table.h"
 #include "gradloom/backends/cpu/runtime/executable.h"
 #include "gradloom/backends/cpu/runtime/machine.h"
@@ -47,6 +48,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(const Setting& setting)
       : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
     target_.has_kernel = has_kernel;
+    target_.takes_narrow_inputs = [this](const KernelStep& step) { return takes_narrow_inputs(step, setting_); };
     target_.takes_epilogue = [this](const KernelStep& step) { return takes_epilogue(step, setting_); };
     target_.replaceable_input = replaceable_input;
     target_.packed_form = [this](const KernelStep& step) { return packed_form(step, setting_); };
@@ -80,8 +82,8 @@ int checked_threads(int threads) {
 
 std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
   const cpu::Kernels& kernels = cpu::kernels_named(options.isa.empty() ? default_isa() : options.isa);
-  return std::make_shared<cpu::CpuBackend>(
-      cpu::Setting{kernels, cpu::checked_threads(options.threads), options.fast_math});
+  return std::make_shared<cpu::CpuBackend>(cpu::Setting{kernels, cpu::checked_threads(options.threads),
+                                                        options.fast_math, std::make_shared<cpu::OffsetTables>()});
 }
 
 double measure_fma_peak(int threads) {

@@ -1,60 +1,30 @@
 // Matrix products in which one operand turns out to be mostly zeros, as one-hot rows and many images are. Each run
 // samples both operands, and skips the zeros of one if that is faster. Only the order of the sums changes.
-#include <utility>
+#include <atomic>
 
-#include "gradloom/backends/cpu/gemm/blocking.h"
+#include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/maps/map_program.h"
-#include "gradloom/ops/matmul.h"
 
 namespace gradloom::cpu {
 namespace {
 
-// Below this many multiply-adds, sampling would be a noticeable part of a dense product.
-constexpr double kLeastProducts = 16e6;
-// The most that a task covers at once.
-constexpr int64_t kMostLines = 256, kMostGroups = 8, kMostChunks = 16;
-// A chunk of depth by a group of columns of the dense operand stays in level 1.
-constexpr int64_t kPieceFloats = 6144;
+std::atomic<int64_t> sparse_products = 0;
 
-// A product as `lines` rows of a sparse operand times a dense one. If b is the sparse one, that is the transpose.
+// A sparse float32 a times a dense b. Both are named after any transposition.
 class SparseProduct {
  public:
-  SparseProduct(const KernelStep& step, const ProductForm& form, const Setting& setting, bool is_transposed)
+  SparseProduct(const KernelStep& step, const GemmProblem& problem, const Tile& tile, const SparseConfig& config,
+                const Setting& setting)
       : kernels_(setting.kernels),
-        is_transposed_(is_transposed),
-        lines_(is_transposed ? form.columns : form.rows()),
-        columns_(is_transposed ? form.rows() : form.columns),
-        depth_(form.depth()),
-        group_(kernels_.sparse_vectors * kernels_.width),
-        chunk_(kPieceFloats / group_) {
-    const ProductForm::Part& part = form.parts[0];
-    sparse_ = {part.a_rows.inner_stride(), part.a_depth.inner_stride()};
-    dense_ = {form.b_column_stride, part.b_depth.inner_stride()};
-    if (is_transposed) std::swap(sparse_, dense_);
-    if (step.has_packed_weights) panel_width_ = Panels(form, kernels_).width;
-    const int64_t groups = ceil_div(columns_, group_);
-    line_shares_ = ceil_div(lines_, kMostLines);
-    const int64_t wanted = setting.threads > 1 ? 2 * setting.threads : 1;
-    column_shares_ = std::clamp(ceil_div(wanted, line_shares_), ceil_div(groups, kMostGroups), groups);
-    line_shares_ = std::max(line_shares_, std::min(ceil_div(wanted, column_shares_), lines_ / 32));
-    lay_out_scratch(step, setting);
+        config_(config),
+        pair_(problem, config.is_transposed),
+        packed_nr_(problem.b_is_packed ? tile.nr : 0) {
+    lay_out_scratch(step);
   }
 
   int64_t scratch_bytes() const { return room_.end; }
 
-  // The time that it would take, as a share of a dense product's, by a rough model in cycles.
-  double cost(double density) const {
-    const auto lines = static_cast<double>(lines_), columns = static_cast<double>(columns_),
-               depth = static_cast<double>(depth_);
-    const double listing = ((sparse_.down == 1 ? 0.6 : 1.2) + 3 * density) * lines * depth *
-                           static_cast<double>(column_shares_),
-                 copying = 0.7 * depth * columns * static_cast<double>(line_shares_),
-                 per_vector = depth * density * 0.8 + static_cast<double>(ceil_div(depth_, chunk_)) * 3.5,
-                 sums = lines * columns * (per_vector / kernels_.width + (is_transposed_ ? 1 : 0.4));
-    return (listing + copying + sums) / (0.55 * lines * columns * depth / kernels_.width);
-  }
-
-  // From samples at fixed places, so that equal operands always take the same path.
+  // From samples at fixed places, so that equal operands always take the same path. A dense operand shows in one round.
   double sampled_cost(const Frame& frame) const {
     constexpr int kRounds = 8, kSamples = 48;
     uint64_t state = 0;
@@ -65,158 +35,147 @@ class SparseProduct {
     int nonzeros = 0, samples = 0;
     while (samples < kRounds * kSamples && 2 * nonzeros <= samples) {
       for (const int end = samples + kSamples; samples < end; ++samples) {
-        const int64_t line = below(lines_);
-        nonzeros += *sparse_at(frame, line, below(depth_)) != 0;
+        const int64_t row = below(pair_.m);
+        nonzeros += *a_at(frame, row, below(pair_.k)) != 0;
       }
     }
-    return cost(static_cast<double>(nonzeros) / samples);
+    return config_.cost(static_cast<double>(nonzeros) / samples);
   }
 
   void run(const Frame& frame) const {
-    frame.for_each_task(line_shares_ * column_shares_, [&](int64_t task, std::byte* scratch) {
-      run_task(frame, share_of(lines_, 1, line_shares_, task / column_shares_),
-               share_of(columns_, group_, column_shares_, task % column_shares_), scratch);
+    sparse_products.fetch_add(1, std::memory_order_relaxed);
+    frame.for_each_task(config_.m_shards * config_.n_shards, [&](int64_t task, std::byte* scratch) {
+      run_task(frame, shard_of(pair_.m, 1, config_.m_shards, task / config_.n_shards),
+               shard_of(pair_.n, config_.nr, config_.n_shards, task % config_.n_shards), scratch);
     });
   }
 
  private:
-  struct Strides {
-    int64_t across, down;  // Between lines or columns, and along the depth.
-  };
-
-  // The entries of line i are those from starts[i] to starts[i + 1].
+  // The entries of row i are those from starts[i] to starts[i + 1].
   struct Lists {
     SparseEntry* entries;
     int32_t* starts;
   };
 
-  void lay_out_scratch(const KernelStep& step, const Setting& setting) {
-    const int64_t lines = ceil_div(lines_, line_shares_),
-                  columns = ceil_div(ceil_div(columns_, group_), column_shares_) * group_,
-                  chunks = std::min(ceil_div(depth_, chunk_), kMostChunks) + 1;
-    sums_stride_ = columns | 16;
-    results_stride_ = is_transposed_ ? lines : sums_stride_;
-    const auto take = [&](int64_t bytes) { return std::exchange(room_.end, room_.end + round_up(bytes, 64)); };
-    room_.piece = take(kPieceFloats * sizeof(float));
-    room_.starts = take((chunks * lines + 1) * sizeof(int32_t));
-    room_.sums = take(lines * sums_stride_ * sizeof(float));
+  void lay_out_scratch(const KernelStep& step) {
+    const int64_t nr = config_.nr, kc = config_.kc, m = ceil_div(pair_.m, config_.m_shards),
+                  n = ceil_div(ceil_div(pair_.n, nr), config_.n_shards) * nr,
+                  blocks = std::min(ceil_div(pair_.k, kc), SparseConfig::kListedBlocks) + 1;
+    sums_stride_ = staggered(n);
+    results_stride_ = config_.is_transposed ? m : sums_stride_;
+    const auto take = [&](int64_t bytes) { return reserve(room_.end, bytes); };
+    room_.block = take(kc * nr * sizeof(float));
+    room_.starts = take((blocks * m + 1) * sizeof(int32_t));
+    room_.sums = take(m * sums_stride_ * sizeof(float));
     if (step.epilogue) {
-      const int64_t block_columns = is_transposed_ ? lines : std::min(columns, columns_);
-      room_.epilogue = take(epilogue_.emplace(step, setting.kernels, results_stride_, block_columns).scratch_bytes());
-      if (is_transposed_) room_.results = take(lines * columns * sizeof(float));
+      const int64_t columns = config_.is_transposed ? m : std::min(n, pair_.n);
+      room_.epilogue = take(epilogue_.emplace(step, kernels_, results_stride_, columns).scratch_bytes());
+      if (config_.is_transposed) room_.results = take(m * n * sizeof(float));
     }
-    room_.entries = take((chunks * lines * chunk_ + 1) * sizeof(SparseEntry));
+    room_.entries = take((blocks * m * kc + 1) * sizeof(SparseEntry));
   }
 
   void copy(const Grid& from, const Grid& to, int64_t rows, int64_t columns) const {
     kernels_.load[static_cast<int>(DType::Float32)](from, to, rows, columns);
   }
 
-  // Lists a few chunks of depth, one after another. `buffer` has room for a piece.
-  void list_nonzeros(const Frame& frame, Range lines, Range depth, float* buffer, Lists lists) const {
+  float* a_at(const Frame& frame, int64_t row, int64_t column) const {
+    return static_cast<float*>(pair_.a.from(frame, row, column).data);
+  }
+
+  // Lists a few blocks of K, one after another. `buffer` has room for KC by NR floats.
+  void list_nonzeros(const Frame& frame, Range m, Range steps, float* buffer, Lists lists) const {
     SparseEntry* end = lists.entries;
     *lists.starts = 0;
-    for_each_block(depth, chunk_, [&](Range chunk) {
-      for_each_block(lines, group_, [&](Range some) {
-        float* values = sparse_at(frame, some.first, chunk.first);
-        int64_t stride = sparse_.across;
-        if (sparse_.down != 1) {
-          copy({values, stride, sparse_.down}, {buffer, chunk_, 1}, some.size(), chunk.size());
-          values = buffer;
-          stride = chunk_;
+    for_each_block(steps, config_.kc, [&](Range k) {
+      for_each_block(m, config_.nr, [&](Range rows) {
+        Grid values = pair_.a.from(frame, rows.first, k.first);
+        if (values.column_stride != 1) {
+          const Grid by_rows{buffer, config_.kc, 1};
+          copy(std::exchange(values, by_rows), by_rows, rows.size(), k.size());
         }
-        for (int64_t line = 0; line < some.size(); ++line) {
-          end = kernels_.list_nonzeros(values + line * stride, chunk.size(), end);
+        for (int64_t row = 0; row < rows.size(); ++row) {
+          end = kernels_.list_nonzeros(static_cast<float*>(values.data) + row * values.row_stride, k.size(), end);
           *++lists.starts = static_cast<int32_t>(end - lists.entries);
         }
       });
     });
   }
 
-  void list_all(const Frame& frame, Range lines, Range chunk, Lists lists) const {
+  void list_all(const Frame& frame, Range m, Range k, Lists lists) const {
     int32_t count = *lists.starts;
-    for (int64_t line = lines.first; line < lines.end; ++line) {
-      for (int64_t step = 0; step < chunk.size(); ++step)
-        lists.entries[count++] = {*sparse_at(frame, line, chunk.first + step), static_cast<int32_t>(step * group_)};
+    for (int64_t row = m.first; row < m.end; ++row) {
+      for (int64_t step = 0; step < k.size(); ++step)
+        lists.entries[count++] = {*a_at(frame, row, k.first + step), static_cast<int32_t>(step * config_.nr)};
       *++lists.starts = count;
     }
   }
 
-  float* sparse_at(const Frame& frame, int64_t line, int64_t step) const {
-    return frame.operand(is_transposed_) + line * sparse_.across + step * sparse_.down;
-  }
-
-  // Copies a piece of the dense operand, and says whether all of it is finite.
-  bool copy_piece(const Frame& frame, Range chunk, Range columns, float* piece) const {
-    float* const dense = frame.operand(!is_transposed_);
-    if (columns.size() < group_) std::fill_n(piece, chunk.size() * group_, 0.0f);
-    if (panel_width_ == 0) {
-      copy({dense + chunk.first * dense_.down + columns.first * dense_.across, dense_.down, dense_.across},
-           {piece, group_, 1}, chunk.size(), columns.size());
-    }
-    for (int64_t column = columns.first; panel_width_ > 0 && column < columns.end;) {
-      const int64_t within = column % panel_width_, count = std::min(panel_width_ - within, columns.end - column);
-      copy({dense + (column - within) * depth_ + chunk.first * panel_width_ + within, panel_width_, 1},
-           {piece + column - columns.first, group_, 1}, chunk.size(), count);
+  // Copies a block of b, and says whether all of it is finite.
+  bool copy_block(const Frame& frame, Range k, Range n, float* block) const {
+    const int64_t nr = config_.nr;
+    if (n.size() < nr) std::fill_n(block, k.size() * nr, 0.0f);
+    if (packed_nr_ == 0)
+      pair_.b.type.loader_in(kernels_)(pair_.b.from(frame, k.first, n.first), {block, nr, 1}, k.size(), n.size());
+    for (int64_t column = n.first; packed_nr_ > 0 && column < n.end;) {
+      const int64_t within = column % packed_nr_, count = std::min(packed_nr_ - within, n.end - column);
+      copy({frame.operand(1) + (column - within) * pair_.k + k.first * packed_nr_ + within, packed_nr_, 1},
+           {block + column - n.first, nr, 1}, k.size(), count);
       column += count;
     }
-    return kernels_.all_finite(piece, chunk.size() * group_);
+    return kernels_.all_finite(block, k.size() * nr);
   }
 
-  void run_task(const Frame& frame, Range lines, Range columns, std::byte* scratch) const {
-    auto* const piece = reinterpret_cast<float*>(scratch + room_.piece);
+  void run_task(const Frame& frame, Range m, Range columns, std::byte* scratch) const {
+    const int64_t kc = config_.kc;
+    auto* const block = reinterpret_cast<float*>(scratch + room_.block);
     auto* const sums = reinterpret_cast<float*>(scratch + room_.sums);
     const Lists first{reinterpret_cast<SparseEntry*>(scratch + room_.entries),
                       reinterpret_cast<int32_t*>(scratch + room_.starts)};
-    for_each_block({0, depth_}, kMostChunks * chunk_, [&](Range depth) {
-      list_nonzeros(frame, lines, depth, piece, first);
-      const Lists spare{first.entries, first.starts + ceil_div(depth.size(), chunk_) * lines.size()};
-      for_each_block(columns, group_, [&](Range group) {
-        for_each_block(depth, chunk_, [&](Range chunk) {
-          const int32_t* starts = first.starts + (chunk.first - depth.first) / chunk_ * lines.size();
+    for_each_block({0, pair_.k}, SparseConfig::kListedBlocks * kc, [&](Range steps) {
+      list_nonzeros(frame, m, steps, block, first);
+      const Lists spare{first.entries, first.starts + ceil_div(steps.size(), kc) * m.size()};
+      for_each_block(columns, config_.nr, [&](Range n) {
+        for_each_block(steps, kc, [&](Range k) {
+          const int32_t* starts = first.starts + (k.first - steps.first) / kc * m.size();
           // Zero times infinity or NaN is NaN, so there no zero may be skipped.
-          if (!copy_piece(frame, chunk, group, piece)) {
-            list_all(frame, lines, chunk, spare);
+          if (!copy_block(frame, k, n, block)) {
+            list_all(frame, m, k, spare);
             starts = spare.starts;
           }
-          kernels_.sparse_rows({first.entries, starts, lines.size(), piece, group.size(),
-                                sums + group.first - columns.first, sums_stride_, chunk.first > 0});
+          kernels_.sparse_rows({first.entries, starts, m.size(), block, n.size(), sums + n.first - columns.first,
+                                sums_stride_, k.first > 0});
         });
       });
     });
-    finish(frame, lines, columns, scratch);
+    if (config_.is_transposed)
+      store(frame, columns, m, {sums, 1, sums_stride_}, scratch);
+    else
+      store(frame, m, columns, {sums, sums_stride_, 1}, scratch);
   }
 
-  void finish(const Frame& frame, Range lines, Range columns, std::byte* scratch) const {
-    auto* results = reinterpret_cast<float*>(scratch + room_.sums);
-    const auto [m, n] = is_transposed_ ? std::pair(columns, lines) : std::pair(lines, columns);
-    const Grid sums = is_transposed_ ? Grid{results, 1, sums_stride_} : Grid{results, sums_stride_, 1};
+  // `m` and `n` are the output's.
+  void store(const Frame& frame, Range m, Range n, const Grid& sums, std::byte* scratch) const {
     if (!epilogue_) {
-      const int64_t stride = is_transposed_ ? lines_ : columns_;
+      const int64_t stride = config_.is_transposed ? pair_.m : pair_.n;
       return copy(sums, {frame.operand(2) + m.first * stride + n.first, stride, 1}, m.size(), n.size());
     }
-    if (is_transposed_) {
-      results = reinterpret_cast<float*>(scratch + room_.results);
-      copy(sums, {results, results_stride_, 1}, m.size(), n.size());
-    }
-    epilogue_->run(frame.operands + FinishOperands::kFirst, results, m.first, m.size(), n.first, n.size(),
+    auto* const results = reinterpret_cast<float*>(scratch + (config_.is_transposed ? room_.results : room_.sums));
+    if (config_.is_transposed) copy(sums, {results, results_stride_, 1}, m.size(), n.size());
+    epilogue_->run(frame.operands + EpilogueOperands::kFirst, results, m.first, m.size(), n.first, n.size(),
                    scratch + room_.epilogue);
   }
 
   const Kernels& kernels_;
-  bool is_transposed_;
-  int64_t lines_, columns_, depth_, group_, chunk_;
-  Strides sparse_, dense_;
-  int64_t panel_width_ = 0;  // If the dense operand is packed.
-  int64_t line_shares_, column_shares_, sums_stride_, results_stride_;
-  std::optional<BlockEpilogue> epilogue_;
+  SparseConfig config_;
+  MatrixPair pair_;
+  int64_t packed_nr_;  // The width of b's panels, or 0 if it is not packed.
+  int64_t sums_stride_, results_stride_;
+  std::optional<MapEpilogue> epilogue_;
   struct {
-    int64_t piece, starts, sums, epilogue, results, entries, end;
+    int64_t block, starts, sums, epilogue, results, entries, end;
   } room_{};  // Offsets into a thread's scratch memory.
 };
-
-// The model is rough, so it must promise a clear gain.
-constexpr double kMostCost = 0.85;
 
 class SparseOrDenseJob final : public Job {
  public:
@@ -228,7 +187,7 @@ class SparseOrDenseJob final : public Job {
 
   void run(const Frame& frame) const override {
     const SparseProduct* best = nullptr;
-    double least = kMostCost;
+    double least = 1;
     for (const SparseProduct& way : ways_) {
       if (const double cost = way.sampled_cost(frame); cost < least) {
         least = cost;
@@ -245,18 +204,13 @@ class SparseOrDenseJob final : public Job {
 
 }  // namespace
 
-JobPtr skipping_zeros(JobPtr dense, const KernelStep& step, const Setting& setting) {
-  if (step.op != &kMatmul || step.sums_over_batch || step.shape().size() != 2) return dense;
-  const int64_t depth = step.inputs[0].layout.shape[1];
-  if (static_cast<double>(element_count(step.shape())) * static_cast<double>(depth) < kLeastProducts) return dense;
-  const ProductForm form(step);
+JobPtr sparse_or_dense_job(const KernelStep& step, const GemmProblem& problem, const ProductConfig& config,
+                           const Setting& setting, JobPtr dense) {
   std::vector<SparseProduct> ways;
-  for (const bool is_transposed : {false, true}) {
-    if (is_transposed && step.has_packed_weights) continue;
-    SparseProduct way(step, form, setting, is_transposed);
-    if (way.cost(0) < kMostCost) ways.push_back(std::move(way));
-  }
-  return ways.empty() ? std::move(dense) : std::make_unique<SparseOrDenseJob>(std::move(ways), std::move(dense));
+  for (const SparseConfig& way : config.sparse) ways.emplace_back(step, problem, config.tile, way, setting);
+  return std::make_unique<SparseOrDenseJob>(std::move(ways), std::move(dense));
 }
+
+int64_t sparse_product_count() { return sparse_products; }
 
 }  // namespace gradloom::cpu

@@ -1,83 +1,48 @@
 // 3x3 convolution by Winograd's method: up to four times fewer products, for a few bits of precision. Only with
-// fast_math.
-#include <numeric>
-
-#include "gradloom/backends/cpu/gemm/blocking.h"
-#include "gradloom/backends/cpu/runtime/machine.h"
-#include "gradloom/ops/convolution.h"
+// fast_math. A tile here is a square of output pixels, and a row of the GEMMs, of which there is one per point.
+#include "gradloom/backends/cpu/gemm/jobs.h"
+#include "gradloom/backends/cpu/gemm/macro_kernel.h"
 
 namespace gradloom::cpu {
 namespace {
 
-// With fewer channels the transforms cost more than the products that they save.
-constexpr int64_t kLeastChannels = 24;
-
-// Packed weights are [panel][point][input channel][panel width], in the order in which a task reads them.
-JobPtr filter_job(const KernelStep& step, const Setting& setting, int64_t tile) {
-  const Panels panels(ProductForm(step), setting.kernels);
-  const int64_t outputs = step.inputs[1].layout.shape[0], inputs = step.inputs[1].layout.shape[1],
-                points = (tile + 2) * (tile + 2);
-  const int64_t tasks = task_count(setting, static_cast<double>(points * inputs * outputs));
-  return make_job([=](const Frame& frame) {
-    frame.for_each_range(panels.count * inputs, tasks, [&](int64_t first, int64_t end, std::byte*) {
-      for (int64_t item = first; item < end; ++item) {
-        const int64_t panel = item / inputs, input = item % inputs, column = panel * panels.width;
-        panels.kernels.winograd[tile / 4].filter(
-            frame.operand(1) + input * outputs + column, inputs * outputs, outputs - column, panels.width,
-            frame.operand(2) + (panel * points * inputs + input) * panels.width, inputs * panels.width);
-      }
-    });
-  });
+const Winograd& transforms_of(const Tile& tile, const WinogradConfig& config) {
+  return tile.kernels->winograd[config.side / 4];
 }
 
-// A task transforms a batch of tiles, and then takes them through its panels one by one, to the finished output.
+// A task transforms a shard of the tiles, and then takes them through its panels one by one, to the finished output.
 class WinogradJob final : public Job {
  public:
-  WinogradJob(const KernelStep& step, const Setting& setting, int64_t tile)
-      : panels_(ProductForm(step), setting.kernels),
-        transforms_(panels_.kernels.winograd[tile / 4]),
-        finish_(*FinishOperands::of(step)),
-        tile_(tile),
-        points_((tile + 2) * (tile + 2)),
-        outputs_(step.shape()[1]),
-        height_(step.shape()[2]),
-        width_(step.shape()[3]),
-        tiles_down_(ceil_div(height_, tile)),
-        tiles_across_(ceil_div(width_, tile)),
-        tiles_(step.shape()[0] * tiles_down_ * tiles_across_) {
-    const Shape& x = step.inputs[0].layout.shape;
-    const Window window = Window::of(step.attrs);
-    images_ = {
-        x[0], x[2], x[3], x[1], window.before[0], window.before[1], tiles_down_ * tile + 2, tiles_across_ * tile + 2};
-    workspace_bytes = byte_size(DType::Float32, images_.batch * images_.image_size());
-    padding_tasks_ = task_count(setting, 0.1 * static_cast<double>(workspace_bytes));
+  WinogradJob(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config, const Setting& setting)
+      : tile_(tile),
+        config_(config),
+        transforms_(transforms_of(tile, config)),
+        epilogue_(*problem.register_epilogue),
+        images_(problem.plain_3x3->images),
+        n_(problem.n),
+        height_(problem.plain_3x3->height),
+        width_(problem.plain_3x3->width),
+        tiles_down_(ceil_div(height_, config.side)),
+        tiles_across_(ceil_div(width_, config.side)),
+        tiles_(images_.batch * tiles_down_ * tiles_across_) {
+    images_.padded_height = tiles_down_ * config.side + 2;
+    images_.padded_width = tiles_across_ * config.side + 2;
+    workspace_bytes = images_.bytes();
+    padding_tasks_ = images_.tasks(setting);
 
-    // Every batch reads all the weights, so a batch may outgrow the cache rather than be very small.
-    const int64_t row_stride = round_up(x[1], kMaxWidth) | kMaxWidth;
-    const int64_t most_tiles =
-        std::clamp<int64_t>(core_cache_bytes() / 2 / byte_size(DType::Float32, points_ * row_stride), 25, 96);
-    batches_ = ceil_div(tiles_, most_tiles);
-    if (batches_ > setting.threads) batches_ = std::min(round_up(batches_, setting.threads), tiles_);
-    column_shares_ = batches_ % setting.threads == 0
-                         ? 1
-                         : std::min(panels_.count, setting.threads / std::gcd(batches_, setting.threads));
-    const int64_t batch_tiles = ceil_div(tiles_, batches_);
-    input_stride_ = batch_tiles * row_stride | kMaxWidth;
-    sums_stride_ = batch_tiles * panels_.width | kMaxWidth;
-    scratch_bytes = byte_size(DType::Float32, points_ * (input_stride_ + sums_stride_));
-    for (int64_t row = 0; row < batch_tiles; ++row) {
-      input_rows_.push_back(row * row_stride);
-      sums_rows_.push_back(row * panels_.width);
-    }
-    depth_ = first_axes(x[1]);
+    const int64_t m = ceil_div(tiles_, config.m_shards), row_stride = staggered(images_.channels);
+    input_stride_ = m * row_stride | kMaxWidth;
+    sums_stride_ = m * tile.nr | kMaxWidth;
+    scratch_bytes = byte_size(DType::Float32, config.points() * (input_stride_ + sums_stride_));
+    input_rows_ = setting.tables->table_of({{{m, row_stride}}});
+    sums_rows_ = setting.tables->table_of({{{m, tile.nr}}});
+    channels_ = setting.tables->table_of({{{images_.channels, 1}}});
   }
 
   void run(const Frame& frame) const override {
-    frame.for_each_range(images_.batch * images_.height, padding_tasks_, [&](int64_t first, int64_t end, std::byte*) {
-      images_.fill(panels_.kernels, frame.operand(0), reinterpret_cast<float*>(frame.workspace), first, end);
-    });
-    frame.for_each_task(batches_ * column_shares_, [&](int64_t task, std::byte* scratch) {
-      run_batch(frame, task / column_shares_, task % column_shares_, reinterpret_cast<float*>(scratch));
+    images_.fill(frame, *tile_.kernels, padding_tasks_);
+    frame.for_each_task(config_.m_shards * config_.n_shards, [&](int64_t task, std::byte* scratch) {
+      run_task(frame, task / config_.n_shards, task % config_.n_shards, reinterpret_cast<float*>(scratch));
     });
   }
 
@@ -87,94 +52,90 @@ class WinogradJob final : public Job {
   };
 
   Corner corner_of(int64_t tile) const {
-    return {tile / tiles_across_ / tiles_down_, tile / tiles_across_ % tiles_down_ * tile_,
-            tile % tiles_across_ * tile_};
+    return {tile / tiles_across_ / tiles_down_, tile / tiles_across_ % tiles_down_ * config_.side,
+            tile % tiles_across_ * config_.side};
   }
 
-  void run_batch(const Frame& frame, int64_t batch, int64_t share, float* inputs) const {
-    const int64_t first = Frame::shard_start(tiles_, batches_, batch),
-                  count = Frame::shard_start(tiles_, batches_, batch + 1) - first, channels = images_.channels;
-    for (int64_t i = 0; i < count; ++i) {
+  void run_task(const Frame& frame, int64_t m_shard, int64_t n_shard, float* inputs) const {
+    const int64_t first = Frame::shard_start(tiles_, config_.m_shards, m_shard),
+                  m = Frame::shard_start(tiles_, config_.m_shards, m_shard + 1) - first, k = images_.channels,
+                  nr = tile_.nr, points = config_.points();
+    for (int64_t i = 0; i < m; ++i) {
       const auto [image, row, column] = corner_of(first + i);
       const float* corner = reinterpret_cast<float*>(frame.workspace) + image * images_.image_size() +
-                            row * images_.row_size() + column * channels;
-      transforms_.input(corner, images_.row_size(), channels, inputs + input_rows_[i], input_stride_);
+                            row * images_.row_size() + column * k;
+      transforms_.input(corner, images_.row_size(), k, inputs + input_rows_[i], input_stride_);
     }
-    float* const sums = inputs + points_ * input_stride_;
-    Block block{.a_rows = input_rows_.data(),
-                .a_depth = depth_.data(),
-                .reading = Reading::Runs,
-                .b_stride = panels_.width,
-                .c_rows = sums_rows_.data(),
-                .rows = count,
-                .depth = channels};
-    // The larger shares come last, where the narrow panel is.
-    for (int64_t panel = panels_.count * share / column_shares_; panel < panels_.count * (share + 1) / column_shares_;
-         ++panel) {
-      const int64_t columns =
-          std::min(panels_.width, round_up(outputs_ - panel * panels_.width, panels_.kernels.width));
-      for (int64_t point = 0; point < points_; ++point) {
-        block.a = inputs + point * input_stride_;
-        block.b = frame.operand(1) + (panel * points_ + point) * channels * panels_.width;
-        block.c = sums + point * sums_stride_;
-        panels_.multiply(block, columns, channels * panels_.width);
+    float* const sums = inputs + points * input_stride_;
+    GemmArgs args{.a_rows = input_rows_.get(),
+                  .a_columns = channels_.get(),
+                  .a_access = AAccess::Grouped,
+                  .b_stride = nr,
+                  .c_rows = sums_rows_.get(),
+                  .m = m,
+                  .k = k};
+    const Range columns = shard_of(n_, nr, config_.n_shards, n_shard);
+    for (int64_t column = columns.first; column < columns.end; column += nr) {
+      for (int64_t point = 0; point < points; ++point) {
+        args.a = inputs + point * input_stride_;
+        args.b = frame.operand(1) + (column * points + point * nr) * k;
+        args.c = sums + point * sums_stride_;
+        macro_kernel(tile_, args, std::min(nr, round_up(n_ - column, tile_.kernels->width)), k * nr);
       }
-      for (int64_t i = 0; i < count; ++i)
-        finish_tile(frame, corner_of(first + i), panel * panels_.width, sums + sums_rows_[i]);
+      for (int64_t i = 0; i < m; ++i) store_tile(frame, corner_of(first + i), column, sums + sums_rows_[i]);
     }
   }
 
-  void finish_tile(const Frame& frame, Corner corner, int64_t first_column, const float* sums) const {
+  void store_tile(const Frame& frame, Corner corner, int64_t first_column, const float* sums) const {
     int64_t pixels[16], *pixel = pixels;
-    for (int64_t row = corner.row; row < corner.row + tile_; ++row) {
-      for (int64_t column = corner.column; column < corner.column + tile_; ++column) {
-        *pixel++ =
-            row < height_ && column < width_ ? ((corner.image * height_ + row) * width_ + column) * outputs_ : -1;
-      }
+    for (int64_t row = corner.row; row < corner.row + config_.side; ++row) {
+      for (int64_t column = corner.column; column < corner.column + config_.side; ++column)
+        *pixel++ = row < height_ && column < width_ ? ((corner.image * height_ + row) * width_ + column) * n_ : -1;
     }
     const auto operand = [&](int index) { return index < 0 ? nullptr : frame.operand(index) + first_column; };
     transforms_.output(
         sums, sums_stride_,
-        {.c = operand(finish_.output),
+        {.c = operand(epilogue_.output),
          .c_rows = pixels,
-         .columns = std::min(panels_.width, outputs_ - first_column),
-         .finish = {operand(finish_.addend), operand(finish_.bias), finish_.relu, operand(finish_.gate)}});
+         .n = std::min(tile_.nr, n_ - first_column),
+         .epilogue = {operand(epilogue_.addend), operand(epilogue_.bias), epilogue_.relu, operand(epilogue_.gate)}});
   }
 
-  Panels panels_;
+  Tile tile_;
+  WinogradConfig config_;
   const Winograd& transforms_;
-  FinishOperands finish_;
-  int64_t tile_, points_, outputs_, height_, width_, tiles_down_, tiles_across_, tiles_;
+  EpilogueOperands epilogue_;
   PaddedImages images_;
-  int64_t padding_tasks_, batches_, column_shares_, input_stride_, sums_stride_;
-  Ints input_rows_, sums_rows_, depth_;
+  int64_t n_, height_, width_, tiles_down_, tiles_across_, tiles_;
+  int64_t padding_tasks_, input_stride_, sums_stride_;
+  OffsetTables::Table input_rows_, sums_rows_, channels_;
 };
 
 }  // namespace
 
-int64_t winograd_tile(const KernelStep& step, const Setting& setting) {
-  if (!setting.fast_math || step.op != &kConv || step.attrs.one("groups") != 1) return 0;
-  const Window window = Window::of(step.attrs);
-  const Shape &filter = step.inputs[1].layout.shape,
-              &result = step.attrs.list("shape");  // Of the whole batch, so that slices agree.
-  if (window.kernel != Window::Pair{3, 3} || window.stride != Window::Pair{1, 1} ||
-      window.dilation != Window::Pair{1, 1} || std::min(filter[0], filter[1]) < kLeastChannels) {
-    return 0;
-  }
-  // Fetching a weight from memory takes about as long as using it on a dozen tiles.
-  const auto cost = [&](int64_t side, int64_t points) {
-    return points * std::max<int64_t>(result[0] * ceil_div(result[2], side) * ceil_div(result[3], side), 12);
-  };
-  const int64_t tile = cost(4, 36) < cost(2, 16) ? 4 : 2;
-  return cost(tile, (tile + 2) * (tile + 2)) * 5 < cost(1, 9) * 4 ? tile : 0;
+JobPtr winograd_job(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
+                    const Setting& setting) {
+  return std::make_unique<WinogradJob>(problem, tile, config, setting);
 }
 
-JobPtr winograd_job(const KernelStep& step, const Setting& setting) {
-  return std::make_unique<WinogradJob>(step, setting, winograd_tile(step, setting));
-}
-
-JobPtr winograd_pack_job(const KernelStep& step, const Setting& setting) {
-  return filter_job(step, setting, winograd_tile(step, setting));
+// Packed weights are [panel][point][input channel][NR], in the order in which a task reads them.
+JobPtr winograd_pack_job(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
+                         const Setting& setting) {
+  constexpr int64_t kTaps = 9;
+  const int64_t n = problem.n, k = problem.plain_3x3->images.channels, nr = tile.nr, points = config.points();
+  const int64_t tasks = task_count(setting, static_cast<double>(points * k * n));
+  return make_job([=, type = problem.b_type](const Frame& frame) {
+    frame.for_each_range(tile.panels(n) * k, tasks, [&](int64_t first, int64_t end, std::byte*) {
+      float taps[kTaps * kMaxTileVectors * kMaxWidth];
+      for (int64_t item = first; item < end; ++item) {
+        const int64_t column = item / k * nr, input = item % k, outputs = std::min(nr, n - column);
+        type.loader_in (*tile.kernels)({type.at(frame.operands[1], input * n + column), k * n, 1}, {taps, nr, 1}, kTaps,
+                                       outputs);
+        transforms_of(tile, config)
+            .filter(taps, nr, outputs, nr, frame.operand(2) + column * points * k + input * nr, k * nr);
+      }
+    });
+  });
 }
 
 }  // namespace gradloom::cpu

@@ -1,8 +1,8 @@
 // Compiled once per instruction set; GRADLOOM_ISA names it.
 #include "gradloom/backends/cpu/isa/maps.h"
+#include "gradloom/backends/cpu/isa/micro_kernels.h"
 #include "gradloom/backends/cpu/isa/packing.h"
 #include "gradloom/backends/cpu/isa/pools.h"
-#include "gradloom/backends/cpu/isa/products.h"
 #include "gradloom/backends/cpu/isa/rows.h"
 #include "gradloom/backends/cpu/isa/skinny.h"
 #include "gradloom/backends/cpu/isa/sparse.h"
@@ -14,33 +14,34 @@
 namespace gradloom::cpu {
 namespace {
 
-template <int kVectors, int kRows = kTileRows[kVectors - 1]>
-constexpr void add_tiles(Kernels& kernels) {
-  if constexpr (kRows > 0) {
-    kernels.tile_rows[kVectors - 1] = kTileRows[kVectors - 1];
-    kernels.tile[kVectors - 1][kRows - 1] = tile<Reading::Elements, kRows, kVectors>;
-    if constexpr (kRows == kTileRows[kVectors - 1]) {
-      kernels.tile_of_runs[kVectors - 1] = tile<Reading::Runs, kRows, kVectors>;
-      kernels.tile_of_strips[kVectors - 1] = tile<Reading::Strips, kRows, kVectors>;
+template <int kVectors, int kMR = kMRs[kVectors - 1]>
+constexpr void add_micro_kernels(Kernels& kernels) {
+  if constexpr (kMR > 0) {
+    kernels.mr[kVectors - 1] = kMRs[kVectors - 1];
+    kernels.micro_kernel[kVectors - 1][kMR - 1] = micro_kernel<AAccess::Indexed, kMR, kVectors>;
+    if constexpr (kMR == kMRs[kVectors - 1]) {
+      kernels.grouped_micro_kernel[kVectors - 1] = micro_kernel<AAccess::Grouped, kMR, kVectors>;
+      kernels.packed_micro_kernel[kVectors - 1] = micro_kernel<AAccess::Packed, kMR, kVectors>;
     }
-    add_tiles<kVectors, kRows - 1>(kernels);
+    add_micro_kernels<kVectors, kMR - 1>(kernels);
   } else if constexpr (kVectors < kMaxTileVectors) {
-    add_tiles<kVectors + 1>(kernels);
+    add_micro_kernels<kVectors + 1>(kernels);
   }
 }
+
+template <class Element>
+constexpr OperandKernels kOperandKernels{pack_b<Element>, skinny_by_rows<Element>, skinny_by_dots<Element>};
 
 constexpr Kernels all_kernels() {
   Kernels kernels{.name = NAME_OF(GRADLOOM_ISA),
                   .width = kWidth,
                   .tile_vectors = kTileVectors,
-
                   .channelwise = channelwise,
-                  .skinny_by_rows = skinny_by_rows,
-                  .skinny_by_dots = skinny_by_dots,
-                  .pack_panels = pack_panels,
-                  .pack_strips = pack_strips,
+                  .pack_a = pack_a,
+                  .float32 = kOperandKernels<float>,
+                  .float16 = kOperandKernels<Float16>,
+                  .bfloat16 = kOperandKernels<BFloat16>,
                   .all_finite = all_finite,
-                  .find_live_rows = find_live_rows,
                   .sparse_vectors = kSparseVectors,
                   .list_nonzeros = list_nonzeros,
                   .sparse_rows = sparse_rows,
@@ -52,7 +53,8 @@ constexpr Kernels all_kernels() {
                   .integer_folds = kIntegerFolds,
                   .load = {convert_grid<uint8_t, float, kIsSet>, convert_grid<uint8_t, int64_t, kUnchanged>,
                            convert_grid<int32_t, int64_t, kUnchanged>, convert_grid<int64_t, int64_t, kUnchanged>,
-                           kLoadHalves, convert_grid<uint16_t, float, widen_brain>, copy_floats},
+                           load_narrow<Float16, kLoadHalves>,
+                           load_narrow<BFloat16, convert_grid<uint16_t, float, widen_brain>>, copy_floats},
                   .store = {convert_grid<float, uint8_t, kUnchanged>, convert_grid<int64_t, uint8_t, kUnchanged>,
                             convert_grid<int64_t, int32_t, kUnchanged>, convert_grid<int64_t, int64_t, kUnchanged>,
                             kStoreHalves, convert_grid<float, uint16_t, narrow_brain>, copy_floats},
@@ -69,7 +71,7 @@ constexpr Kernels all_kernels() {
                   .arg_extreme = arg_extreme,
                   .random = random_floats,
                   .spin_fma = spin_fma};
-  add_tiles<1>(kernels);
+  add_micro_kernels<1>(kernels);
   return kernels;
 }
 

@@ -9,45 +9,48 @@
 
 namespace gradloom::cpu {
 
-inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxTileRows = 8, kMaxTileVectors = 4;
+inline constexpr int kMaxWidth = 16, kRepeated = 32, kMaxMR = 8, kMaxTileVectors = 4;
+// The sums that skinny_by_rows keeps on its stack.
 inline constexpr int kMostSkinnySums = 16 << 10;
-// A run is this many steps of depth whose elements of a lie side by side, so that one offset finds them all.
-inline constexpr int kRun = 4;
+// KR: a group of this many steps along K has its elements of a side by side, so that one offset finds them all.
+inline constexpr int kKR = 4;
 
-// How a tile finds a's elements. The instructions that this takes cost little on a core of one's own, but up to a
-// fifth of the speed on one that is shared with another hardware thread.
-enum class Reading {
-  Elements,
-  Runs,
-  Strips,  // Packed: the rows of a full tile have their first runs side by side, then their second, and so on.
+// How a micro-kernel finds a's elements. The instructions that this takes cost little on a core of one's own, but up to
+// a fifth of the speed on one that is shared with another hardware thread.
+enum class AAccess {
+  Indexed,  // One offset per element.
+  Grouped,  // One offset per KR elements.
+  Packed,   // In panels of MR rows, which have their first groups side by side, then their second, and so on.
 };
 
 // What happens to a product's sums before they are stored, in this order. Null parts are skipped.
-struct Finish {
+struct Epilogue {
   const float* addend = nullptr;  // Laid out like the output, which it may be.
   const float* bias = nullptr;    // One per column.
   bool relu = false;
   const float* gate = nullptr;  // Laid out like the output; zeroes it where this is not positive.
 };
 
-// c[c_rows[m] + n] = sum over k of a[a_rows[m] + a_depth[k]] * b[k * b_stride + n]. The offset tables make one kernel
-// serve plain and transposed matrices and every kind of convolution, with no copy of the patches.
-struct Block {
+// c[c_rows[i] + j] = sum over p of a[a_rows[i] + a_columns[p]] * b[p * b_stride + j], for i < m, j < n and p < k. The
+// offset tables make one kernel serve plain and transposed matrices and every kind of convolution, with no copy of the
+// patches.
+struct GemmArgs {
   const float* a;
-  const int64_t *a_rows, *a_depth;
-  Reading reading;  // The best that a allows.
+  const int64_t *a_rows, *a_columns;
+  AAccess a_access;  // The best that a allows.
   const float* b;
   int64_t b_stride;
-  const int64_t* b_depth;  // Channelwise only, in place of b_stride.
+  const int64_t* b_rows;  // Channelwise only, in place of b_stride.
   float* c;
   const int64_t* c_rows;
-  int64_t rows, columns, depth;
-  Finish finish;
-  // What the next call will need from far memory: for every four steps of depth, two lines are fetched
-  // and this advances by the step.
+  int64_t m, n, k;
+  Epilogue epilogue;
+  // What the next call will need from far memory: for every KR steps, two lines are fetched and this advances by the
+  // step.
   const char* prefetch;
   int64_t prefetch_step;
 };
+using MicroKernel = void (*)(const GemmArgs&);
 
 struct SparseEntry {
   float value;
@@ -59,7 +62,7 @@ struct SparseEntry {
 struct SparseBlock {
   const SparseEntry* entries;
   const int32_t* starts;
-  int64_t lines;
+  int64_t rows;
   const float* b;
   int64_t columns;
   float* c;
@@ -107,8 +110,20 @@ struct Winograd {
   void (*filter)(const float* taps, int64_t tap_stride, int64_t outputs, int64_t width, float* points,
                  int64_t point_stride);
   void (*input)(const float* corner, int64_t row_stride, int64_t channels, float* points, int64_t point_stride);
-  // Finishes the tile's pixels, whose offsets are the block's c_rows; a negative one lies outside the image.
-  void (*output)(const float* points, int64_t point_stride, const Block& block);
+  // Applies the epilogue and stores the tile's pixels, whose offsets are c_rows; a negative one lies outside the image.
+  void (*output)(const float* points, int64_t point_stride, const GemmArgs& args);
+};
+
+using SkinnyKernel = void (*)(const Grid& a, const Grid& b, const Grid& c, int64_t m, int64_t n, int64_t k);
+
+// The kernels that read b as it is stored, for one type of element.
+struct OperandKernels {
+  // Copies b[b_rows[p] + j * column_stride] to float32 panels of [k][nr], `panel_stride` apart, padded with zeros.
+  void (*pack_b)(float* out, int64_t panel_stride, int64_t nr, const void* b, const int64_t* b_rows,
+                 int64_t column_stride, int64_t k, int64_t n);
+  // Products of a few float32 rows, with no packing. The first wants b's rows contiguous, and at most 8 rows and
+  // kMostSkinnySums results. The second wants a's rows and b's columns contiguous. Both overwrite c.
+  SkinnyKernel skinny_by_rows, skinny_by_dots;
 };
 
 template <class Function>
@@ -121,32 +136,20 @@ struct Kernels {
   const char* name;
   int width;  // Floats in a vector.
 
-  // tile[v - 1][r - 1] computes a block of at most v vectors of columns, whose rows are a multiple of r.
-  int tile_vectors;                // The largest v.
-  int tile_rows[kMaxTileVectors];  // The largest r for each v.
-  void (*tile[kMaxTileVectors][kMaxTileRows])(const Block&);
-  // Tiles with the largest r, for a depth of one or more whole runs. The second also needs b_stride to be v vectors.
-  void (*tile_of_runs[kMaxTileVectors])(const Block&);
-  void (*tile_of_strips[kMaxTileVectors])(const Block&);
-  // As a tile, but each column has its own a: a[a_rows[m] + a_depth[k] + n].
-  void (*channelwise)(const Block&);
-  // Products with few rows, on unpacked matrices. The first wants b's rows contiguous, and at most 8 rows and
-  // kMostSkinnySums results. The second wants a's rows and b's columns contiguous. Both overwrite c.
-  void (*skinny_by_rows)(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth);
-  void (*skinny_by_dots)(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth);
-  // Copies b[b_depth[k] + n * column_stride] to panels of [depth][panel_width], `panel_stride` apart, padded with
-  // zeros.
-  void (*pack_panels)(float* out, int64_t panel_stride, int64_t panel_width, const float* b, const int64_t* b_depth,
-                      int64_t column_stride, int64_t depth, int64_t columns);
-  // Copies a block's a to out[out_rows[m] + k / kRun * run_step + k % kRun].
-  void (*pack_strips)(const Block& block, float* out, const int64_t* out_rows, int64_t run_step);
+  // micro_kernel[v - 1][r - 1] computes tiles of r rows by at most v vectors; m is a multiple of r.
+  int tile_vectors;         // The largest v.
+  int mr[kMaxTileVectors];  // The largest r for each v.
+  MicroKernel micro_kernel[kMaxTileVectors][kMaxMR];
+  // With the largest r, for a k of one or more whole groups. The second also needs b_stride to be v vectors.
+  MicroKernel grouped_micro_kernel[kMaxTileVectors], packed_micro_kernel[kMaxTileVectors];
+  // Each column has its own a: a[a_rows[i] + a_columns[p] + j].
+  MicroKernel channelwise;
+  // Copies a to out[out_rows[i] + p / KR * group_step + p % KR].
+  void (*pack_a)(const GemmArgs& args, float* out, const int64_t* out_rows, int64_t group_step);
+  OperandKernels float32, float16, bfloat16;
 
   // False if any is infinite or NaN, and also if their sum overflows. No zero may be skipped beside those.
   bool (*all_finite)(const float* values, int64_t count);
-  // Sets is_live[m] if any a[a_rows[m] + k * depth_stride] is not zero, and else clears it.
-  void (*find_live_rows)(const float* a, const int64_t* a_rows, int64_t rows, int64_t depth_stride, int64_t depth,
-                         int64_t* is_live);
-
   int sparse_vectors;
   // Appends an entry for each value that is not zero, and returns their end.
   SparseEntry* (*list_nonzeros)(const float* values, int64_t count, SparseEntry* entries);

@@ -127,33 +127,6 @@ void scalar_map(void* out, const MapValue& a, const MapValue& b, const MapValue&
       static_cast<Out>(kFormula(x[i & x_mask], y[i & y_mask], z[i & z_mask]));
 }
 
-// Branch-free twins of the conversions in core/dtype.cpp.
-INLINE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-INLINE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
-INLINE uint32_t choose(bool condition, uint32_t a, uint32_t b) {
-  return (a & -uint32_t{condition}) | (b & ~-uint32_t{condition});
-}
-
-INLINE float widen_half(uint16_t bits) {
-  const uint32_t size = (bits & 0x7fffu) << 13, rebased = size + (112u << 23);
-  const uint32_t subnormal = as_bits(as_float(rebased + (1u << 23)) - 0x1p-14f);
-  return as_float((bits & 0x8000u) << 16 |
-                  choose(size >= 0x7c00u << 13, size | 0x7f800000u, choose(size < 1u << 23, subnormal, rebased)));
-}
-
-INLINE uint16_t narrow_half(float value) {
-  const uint32_t size = as_bits(value) & 0x7fffffffu, subnormal = as_bits(as_float(size) + 0.5f) - 0x3f000000u;
-  const uint32_t finite =
-      choose(size < 0x38800000u, subnormal, (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13);
-  return (as_bits(value) >> 16 & 0x8000u) |
-         choose(size >= 0x47800000u, choose(size > 0x7f800000u, 0x7e00u, 0x7c00u), finite);
-}
-
-INLINE float widen_brain(uint16_t bits) { return as_float(uint32_t{bits} << 16); }
-INLINE uint16_t narrow_brain(float value) {
-  return choose(value != value, 0x7fc0u, (as_bits(value) + 0x7fffu + (as_bits(value) >> 16 & 1)) >> 16);
-}
-
 INLINE int64_t saturated(float x) {
   return x != x ? 0 : x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : static_cast<int64_t>(x);
 }
@@ -324,6 +297,31 @@ void store_floats_as_int32(const Grid& from, const Grid& to, int64_t rows, int64
   }
 }
 
+// Copies to floats if one side lies by rows and the other by columns, and says whether it did.
+template <class Element>
+bool transpose_grid(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
+  const auto* in = static_cast<const Element*>(from.data);
+  auto* out = static_cast<float*>(to.data);
+  const int64_t in_row = from.row_stride, in_step = from.column_stride, out_row = to.row_stride,
+                out_step = to.column_stride;
+  const bool gathers = in_row == 1 && out_step == 1, scatters = in_step == 1 && out_row == 1;
+  if (!(gathers || scatters) || rows < kWidth || columns < kWidth) return false;
+  // The last square of each side steps back and copies some elements twice.
+  for (int64_t row = 0; row < rows; row += kWidth) {
+    for (int64_t column = 0; column < columns; column += kWidth) {
+      const int64_t r = smaller(row, rows - kWidth), c = smaller(column, columns - kWidth);
+      transpose_square(in + r * in_row + c * in_step, gathers ? in_step : in_row, out + r * out_row + c * out_step,
+                       gathers ? out_row : out_step);
+    }
+  }
+  return true;
+}
+
+template <class Element, CopyFunction kByRows>
+void load_narrow(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
+  if (!transpose_grid<Element>(from, to, rows, columns)) kByRows(from, to, rows, columns);
+}
+
 void copy_floats(const Grid& from, const Grid& to, int64_t rows, int64_t columns) {
   const auto* in = static_cast<const float*>(from.data);
   auto* out = static_cast<float*>(to.data);
@@ -348,17 +346,7 @@ void copy_floats(const Grid& from, const Grid& to, int64_t rows, int64_t columns
     }
     return;
   }
-  const bool gathers = in_row == 1 && out_step == 1, scatters = in_step == 1 && out_row == 1;
-  if (!(gathers || scatters) || rows < kWidth || columns < kWidth)
-    return convert_grid<float, float, kUnchanged>(from, to, rows, columns);
-  // The last square of each side steps back and copies some elements twice.
-  for (int64_t row = 0; row < rows; row += kWidth) {
-    for (int64_t column = 0; column < columns; column += kWidth) {
-      const int64_t r = smaller(row, rows - kWidth), c = smaller(column, columns - kWidth);
-      transpose_square(in + r * in_row + c * in_step, gathers ? in_step : in_row, out + r * out_row + c * out_step,
-                       gathers ? out_row : out_step);
-    }
-  }
+  if (!transpose_grid<float>(from, to, rows, columns)) convert_grid<float, float, kUnchanged>(from, to, rows, columns);
 }
 
 }  // namespace

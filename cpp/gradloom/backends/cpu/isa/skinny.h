@@ -7,13 +7,17 @@ namespace gradloom::cpu {
 namespace {
 
 INLINE float* floats(const Grid& grid) { return static_cast<float*>(grid.data); }
+template <class Element>
+INLINE const Element* elements(const Grid& grid) {
+  return static_cast<const Element*>(grid.data);
+}
 
 // The rows of b that are read side by side. More would not fit the ways of a cache set.
 constexpr int kStreams = 8;
 
 // Adds `steps` rows of b, each times its factor, to the sums of kRows rows.
 template <int kRows, int kVectors>
-INLINE void add_scaled_rows(Vec* totals, const float* factors, const float* b, int64_t b_stride, int64_t steps,
+INLINE void add_scaled_rows(Vec* totals, const float* factors, const auto* b, int64_t b_stride, int64_t steps,
                             auto access) {
   Vec sums[kRows][kVectors];
   UNROLLED for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = totals[i];
@@ -28,7 +32,7 @@ INLINE void add_scaled_rows(Vec* totals, const float* factors, const float* b, i
 }
 
 // The sums lie in the order in which they are visited. In c, they would compete with b for the same cache sets.
-template <int kRows>
+template <class Element, int kRows>
 void skinny_rows(const Grid& a, const Grid& b, const Grid& c, int64_t columns, int64_t depth) {
   constexpr int kUpper = kRows > 4 ? kRows / 2 : kRows, kLower = kRows - kUpper, kVectors = kRows == 1 ? 4 : 2;
   const int64_t b_stride = b.row_stride, wide = columns / (kVectors * kWidth) * kVectors * kWidth;
@@ -41,7 +45,7 @@ void skinny_rows(const Grid& a, const Grid& b, const Grid& c, int64_t columns, i
       for (int64_t k = 0; k < steps; ++k)
         factors[r * kStreams + k] = floats(a)[r * a.row_stride + (first + k) * a.column_stride];
     }
-    const float* const from = floats(b) + first * b_stride;
+    const Element* const from = elements<Element>(b) + first * b_stride;
     Vec* next = totals;
     const auto add = [&]<int kCount>(int64_t n, auto access) INLINED {
       add_scaled_rows<kUpper, kCount>(next, factors, from + n, b_stride, steps, access);
@@ -64,14 +68,16 @@ void skinny_rows(const Grid& a, const Grid& b, const Grid& c, int64_t columns, i
   }
 }
 
+template <class Element>
 void skinny_by_rows(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth) {
-  constexpr decltype(&skinny_rows<1>) kByRows[] = {skinny_rows<1>, skinny_rows<2>, skinny_rows<3>, skinny_rows<4>,
-                                                   skinny_rows<5>, skinny_rows<6>, skinny_rows<7>, skinny_rows<8>};
+  constexpr decltype(&skinny_rows<Element, 1>) kByRows[] = {
+      skinny_rows<Element, 1>, skinny_rows<Element, 2>, skinny_rows<Element, 3>, skinny_rows<Element, 4>,
+      skinny_rows<Element, 5>, skinny_rows<Element, 6>, skinny_rows<Element, 7>, skinny_rows<Element, 8>};
   kByRows[rows - 1](a, b, c, columns, depth);
 }
 
-template <int kRows, int kColumns>
-[[gnu::noinline]] void dots(const float* a, int64_t a_stride, const float* b, int64_t b_stride, float* c,
+template <class Element, int kRows, int kColumns>
+[[gnu::noinline]] void dots(const float* a, int64_t a_stride, const Element* b, int64_t b_stride, float* c,
                             const Grid& c_grid, int64_t depth) {
   Vec sums[kRows][kColumns] = {};
   for_each_vector(depth, [&](int64_t k, auto access) INLINED {
@@ -95,23 +101,24 @@ template <int kRows, int kColumns>
   }
 }
 
-template <int kColumns>
+template <class Element, int kColumns>
 INLINE void dots_of_columns(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t column, int64_t depth) {
-  constexpr decltype(&dots<1, 1>) kByRows[] = {dots<1, kColumns>, dots<2, kColumns>, dots<3, kColumns>,
-                                               dots<4, kColumns>};
+  constexpr decltype(&dots<Element, 1, 1>) kByRows[] = {dots<Element, 1, kColumns>, dots<Element, 2, kColumns>,
+                                                        dots<Element, 3, kColumns>, dots<Element, 4, kColumns>};
   for (int64_t r = 0; r < rows; r += 4) {
-    kByRows[smaller(rows - r, 4) - 1](floats(a) + r * a.row_stride, a.row_stride, floats(b) + column * b.column_stride,
-                                      b.column_stride, floats(c) + r * c.row_stride + column * c.column_stride, c,
-                                      depth);
+    kByRows[smaller(rows - r, 4) - 1](floats(a) + r * a.row_stride, a.row_stride,
+                                      elements<Element>(b) + column * b.column_stride, b.column_stride,
+                                      floats(c) + r * c.row_stride + column * c.column_stride, c, depth);
   }
 }
 
 // One row, which is all a matter of memory. Each quarter of the columns is one unbroken stream. Returns those done.
+template <class Element>
 int64_t dots_of_one_row(const float* a, const Grid& b, const Grid& c, int64_t columns, int64_t depth) {
   constexpr int kParts = 4;
   const int64_t part = columns / kParts, apart = part * b.column_stride;
   for (int64_t column = 0; column < part; ++column) {
-    const float* const start = floats(b) + column * b.column_stride;
+    const Element* const start = elements<Element>(b) + column * b.column_stride;
     Vec even[kParts] = {}, odd[kParts] = {};
     const auto add = [&](Vec(&sums)[kParts], int64_t k, auto access) INLINED {
       const Vec row = access.load(a + k);
@@ -129,10 +136,14 @@ int64_t dots_of_one_row(const float* a, const Grid& b, const Grid& c, int64_t co
   return part * kParts;
 }
 
+template <class Element>
 void skinny_by_dots(const Grid& a, const Grid& b, const Grid& c, int64_t rows, int64_t columns, int64_t depth) {
-  int64_t column = rows == 1 ? dots_of_one_row(floats(a), b, c, columns, depth) : 0;
-  for (; column + 3 <= columns; column += 3) dots_of_columns<3>(a, b, c, rows, column, depth);
-  for (; column < columns; ++column) dots_of_columns<1>(a, b, c, rows, column, depth);
+  int64_t column = rows == 1 ? dots_of_one_row<Element>(floats(a), b, c, columns, depth) : 0;
+  // Narrow weights leave time to spare in reading b, so it is a, in level 2, that must be read less often.
+  constexpr int kColumns = sizeof(Element) == 2 && kWidth == 16 ? 6 : 3;
+  for (; column + kColumns <= columns; column += kColumns)
+    dots_of_columns<Element, kColumns>(a, b, c, rows, column, depth);
+  for (; column < columns; ++column) dots_of_columns<Element, 1>(a, b, c, rows, column, depth);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gradloom/backends/cpu/isa/maps.h"
-#include "gradloom/backends/cpu/isa/packing.h"
 
 namespace gradloom::cpu {
 namespace {
@@ -14,45 +13,6 @@ bool all_finite(const float* values, int64_t count) {
   float total;
   float_fold<Sum{}>(&total, values, 1, count);
   return __builtin_isfinite(total);
-}
-
-// For rows that are neighbours in memory, at most kRowsAtOnce of them.
-constexpr int kRowsAtOnce = 128;
-INLINE void find_live_across(const float* a, int64_t rows, int64_t depth_stride, int64_t depth, int64_t* is_live) {
-  IntVec found[kRowsAtOnce / kWidth] = {};
-  for (int64_t first = 0; first < depth; first += 8) {
-    const int64_t end = smaller(first + 8, depth);
-    bool are_all_live = true;
-    for_each_vector(rows, [&](int64_t m, auto access) INLINED {
-      IntVec lanes = found[m / kWidth];
-      if (!any_lane(~lanes)) return;
-      for (int64_t k = first; k < end; ++k) {
-        lanes |= access.or_else(access.load(a + k * depth_stride + m), 1) != 0;
-        __builtin_prefetch(a + (k + 16) * depth_stride + m);
-      }
-      found[m / kWidth] = lanes;
-      are_all_live = false;
-    });
-    if (are_all_live) break;
-  }
-  for (int64_t m = 0; m < rows; ++m) is_live[m] = found[m / kWidth][m % kWidth];
-}
-
-// Stops at each row's first nonzero, so a dense matrix costs next to nothing.
-void find_live_rows(const float* a, const int64_t* a_rows, int64_t rows, int64_t depth_stride, int64_t depth,
-                    int64_t* is_live) {
-  if (is_contiguous(a_rows, rows)) {
-    for (int64_t m = 0; m < rows; m += kRowsAtOnce)
-      find_live_across(a + a_rows[m], smaller(rows - m, kRowsAtOnce), depth_stride, depth, is_live + m);
-    return;
-  }
-  for (int64_t m = 0; m < rows; ++m) {
-    const float* const row = a + a_rows[m];
-    int64_t k = 0;
-    while (depth_stride == 1 && k + kWidth <= depth && !any_lane(load(row + k) != 0)) k += kWidth;
-    while (k < depth && row[k * depth_stride] == 0) ++k;
-    is_live[m] = k < depth;
-  }
 }
 
 SparseEntry* list_nonzeros(const float* values, int64_t count, SparseEntry* entries) {
@@ -74,8 +34,8 @@ void sparse_rows_of(const SparseBlock& given) {
   const SparseBlock block = given;
   const SparseEntry* entry = block.entries + block.starts[0];
   float* c = block.c;
-  for (int64_t line = 0; line < block.lines; ++line, c += block.c_stride) {
-    const SparseEntry* const end = block.entries + block.starts[line + 1];
+  for (int64_t i = 0; i < block.rows; ++i, c += block.c_stride) {
+    const SparseEntry* const end = block.entries + block.starts[i + 1];
     if (entry == end && block.accumulates) continue;
     Vec sums[kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) sums[v] = Vec{};

@@ -1,6 +1,6 @@
 // The vector type that every kernel is written over. GRADLOOM_VECTOR_BYTES sets its width.
 //
-// All of this folder has internal linkage and calls no inline function of the standard library, so that code for one
+// All the kernels have internal linkage and call no inline function of the standard library, so that code for one
 // instruction set can never stand in for another's.
 #pragma once
 
@@ -83,16 +83,108 @@ INLINE void store(float* to, Vec v, int64_t count) {
 }
 #endif
 
+// Branch-free twins of the conversions in core/dtype.cpp.
+INLINE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+INLINE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+INLINE uint32_t choose(bool condition, uint32_t a, uint32_t b) {
+  return (a & -uint32_t{condition}) | (b & ~-uint32_t{condition});
+}
+
+INLINE float widen_half(uint16_t bits) {
+  const uint32_t size = (bits & 0x7fffu) << 13, rebased = size + (112u << 23);
+  const uint32_t subnormal = as_bits(as_float(rebased + (1u << 23)) - 0x1p-14f);
+  return as_float((bits & 0x8000u) << 16 |
+                  choose(size >= 0x7c00u << 13, size | 0x7f800000u, choose(size < 1u << 23, subnormal, rebased)));
+}
+
+INLINE uint16_t narrow_half(float value) {
+  const uint32_t size = as_bits(value) & 0x7fffffffu, subnormal = as_bits(as_float(size) + 0.5f) - 0x3f000000u;
+  const uint32_t finite =
+      choose(size < 0x38800000u, subnormal, (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13);
+  return (as_bits(value) >> 16 & 0x8000u) |
+         choose(size >= 0x47800000u, choose(size > 0x7f800000u, 0x7e00u, 0x7c00u), finite);
+}
+
+INLINE float widen_brain(uint16_t bits) { return as_float(uint32_t{bits} << 16); }
+INLINE uint16_t narrow_brain(float value) {
+  return choose(value != value, 0x7fc0u, (as_bits(value) + 0x7fffu + (as_bits(value) >> 16 & 1)) >> 16);
+}
+
+// The 16-bit floats, which load as float32.
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+using NarrowVec = uint16_t __attribute__((vector_size(GRADLOOM_VECTOR_BYTES / 2), aligned(2), may_alias));
+
+INLINE float widened(float value) { return value; }
+INLINE float widened(Float16 value) { return widen_half(value.bits); }
+INLINE float widened(BFloat16 value) { return widen_brain(value.bits); }
+
+INLINE IntVec zero_extended(NarrowVec bits) {
+#if defined(WITH_AVX512)
+  return reinterpret_cast<IntVec>(_mm512_maskz_cvtepu16_epi32(0xffff, reinterpret_cast<__m256i>(bits)));
+#elif defined(WITH_AVX2)
+  return reinterpret_cast<IntVec>(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(bits)));
+#elif GRADLOOM_VECTOR_BYTES == 16 && defined(__SSE2__)
+  return reinterpret_cast<IntVec>(_mm_unpacklo_epi16(_mm_set_epi64x(0, reinterpret_cast<int64_t>(bits)), __m128i{}));
+#else
+  return __builtin_convertvector(bits, IntVec);
+#endif
+}
+
+INLINE Vec widened(NarrowVec bits, BFloat16) { return from_bits(zero_extended(bits) << 16); }
+INLINE Vec widened(NarrowVec bits, Float16) {
+#if defined(WITH_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, reinterpret_cast<__m256i>(bits));
+#elif defined(WITH_AVX2)
+  return _mm256_cvtph_ps(reinterpret_cast<__m128i>(bits));
+#elif GRADLOOM_VECTOR_BYTES == 16 && defined(__aarch64__)
+  return reinterpret_cast<Vec>(vcvt_f32_f16(reinterpret_cast<float16x4_t>(bits)));
+#else
+  // As widen_half, in every lane.
+  const IntVec all = zero_extended(bits), size = (all & 0x7fff) << 13, rebased = size + (112 << 23);
+  const IntVec subnormal = bits_of(from_bits(rebased + (1 << 23)) - 0x1p-14f);
+  return from_bits((all & 0x8000) << 16 | ((size >= 0x7c00 << 13) & 0x7f800000) |
+                   (size < 1 << 23 ? subnormal : rebased));
+#endif
+}
+
+template <class Narrow>
+concept Is16Bits = sizeof(Narrow) == 2;
+
+template <Is16Bits Narrow>
+INLINE Vec load(const Narrow* from) {
+  return widened(*reinterpret_cast<const NarrowVec*>(from), Narrow{});
+}
+
+#if defined(WITH_AVX512)
+template <Is16Bits Narrow>
+INLINE Vec load(const Narrow* from, int64_t count) {
+  return widened(reinterpret_cast<NarrowVec>(_mm256_maskz_loadu_epi16((1u << count) - 1, from)), Narrow{});
+}
+#else
+template <Is16Bits Narrow>
+[[gnu::noinline]] Vec load(const Narrow* from, int64_t count) {
+  if (count == kWidth) return load(from);
+  NarrowVec bits{};
+  for (int64_t i = 0; i < count; ++i) bits[i] = from[i].bits;
+  return widened(bits, Narrow{});
+}
+#endif
+
 // How a loop's body reaches memory: whole vectors, or a last partial one.
 struct Whole {
-  INLINE Vec load(const float* from) const { return cpu::load(from); }
+  INLINE Vec load(const auto* from) const { return cpu::load(from); }
   INLINE void store(float* to, Vec v) const { cpu::store(to, v); }
   INLINE Vec or_else(Vec v, float) const { return v; }
 };
 
 struct Partial {
   int64_t count;
-  INLINE Vec load(const float* from) const { return cpu::load(from, count); }
+  INLINE Vec load(const auto* from) const { return cpu::load(from, count); }
   INLINE void store(float* to, Vec v) const { cpu::store(to, v, count); }
   // Puts `filler` in the lanes past the end.
   INLINE Vec or_else(Vec v, float filler) const { return first_lanes(count) ? v : splat(filler); }
@@ -168,8 +260,9 @@ INLINE void transpose(Vec (&rows)[kWidth]) {
   if constexpr (kDistance > 1) transpose<kDistance / 2>(rows);
 }
 
-// Copies a square of kWidth by kWidth floats, transposed.
-[[gnu::noinline]] void transpose_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+// Copies a square of kWidth by kWidth elements to floats, transposed.
+template <class Element>
+[[gnu::noinline]] void transpose_square(const Element* from, int64_t from_stride, float* to, int64_t to_stride) {
   Vec rows[kWidth];
   UNROLLED for (int i = 0; i < kWidth; ++i) rows[i] = load(from + i * from_stride);
   transpose(rows);

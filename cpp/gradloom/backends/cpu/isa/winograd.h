@@ -1,7 +1,7 @@
 // The transforms of Winograd convolution. They interpolate at 0, 1, -1 and infinity, and for m = 4 also at 2 and -2.
 #pragma once
 
-#include "gradloom/backends/cpu/isa/products.h"
+#include "gradloom/backends/cpu/isa/micro_kernels.h"
 
 namespace gradloom::cpu {
 namespace {
@@ -93,14 +93,14 @@ void winograd_input(const float* corner, int64_t row_stride, int64_t channels, f
 }
 
 template <int kTile>
-void winograd_output(const float* points, int64_t point_stride, const Block& given) {
-  const Block block = given;
-  for_each_vector(block.columns, [&](int64_t n, auto access) INLINED {
+void winograd_output(const float* points, int64_t point_stride, const GemmArgs& given) {
+  const GemmArgs args = given;
+  for_each_vector(args.n, [&](int64_t n, auto access) INLINED {
     along_both_axes<kTile + 2, kTile, gather_results>(
         [&](int row, int column) INLINED { return load(points + (row * (kTile + 2) + column) * point_stride + n); },
         [&](int row, int column, Vec value) INLINED {
-          if (const int64_t pixel = block.c_rows[row * kTile + column]; pixel >= 0)
-            finish_vector(block, value, pixel, n, access);
+          if (const int64_t pixel = args.c_rows[row * kTile + column]; pixel >= 0)
+            store_vector(args, value, pixel, n, access);
         });
   });
 }

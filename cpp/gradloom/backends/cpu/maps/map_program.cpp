@@ -355,8 +355,7 @@ int64_t rows_per_tile(int64_t tile_columns, const MapStep& map) {
 
 }  // namespace
 
-BlockEpilogue::BlockEpilogue(const KernelStep& product, const Kernels& kernels, int64_t sums_stride,
-                             int64_t block_columns)
+MapEpilogue::MapEpilogue(const KernelStep& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns)
     : tile_columns_(even_tile(block_columns)),
       tile_rows_(rows_per_tile(tile_columns_, *product.epilogue)),
       map_(with_sums_stride(product, sums_stride)),
@@ -372,8 +371,8 @@ BlockEpilogue::BlockEpilogue(const KernelStep& product, const Kernels& kernels, 
   }
 }
 
-void BlockEpilogue::run(std::byte* const* operands, float* sums, int64_t first_row, int64_t rows, int64_t first_column,
-                        int64_t columns, std::byte* scratch) const {
+void MapEpilogue::run(std::byte* const* operands, float* sums, int64_t first_row, int64_t rows, int64_t first_column,
+                      int64_t columns, std::byte* scratch) const {
   MapProgram::State state;
   program_.start(state, scratch);
   std::array<std::byte*, kMaxMapOperands> tile;

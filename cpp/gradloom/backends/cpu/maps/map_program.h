@@ -92,10 +92,10 @@ class MapProgram {
 };
 
 // A map over a product's (rows, columns), run block by block while the product's sums are in cache.
-class BlockEpilogue {
+class MapEpilogue {
  public:
   // The sums' rows will lie `sums_stride` floats apart. Blocks have `block_columns` columns or fewer.
-  BlockEpilogue(const KernelStep& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns);
+  MapEpilogue(const KernelStep& product, const Kernels& kernels, int64_t sums_stride, int64_t block_columns);
 
   int64_t scratch_bytes() const { return program_.scratch_bytes(); }
   // `operands` are the epilogue's.

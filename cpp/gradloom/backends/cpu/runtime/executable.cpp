@@ -58,7 +58,7 @@ class CpuExecutable final : public Executable {
         continue;
       }
       for (const Step& inner : region->steps)
-        stages_.push_back(sliced_stage(inner, *region, {setting.kernels, 1, setting.fast_math}));
+        stages_.push_back(sliced_stage(inner, *region, {setting.kernels, 1, setting.fast_math, setting.tables}));
     }
     workspace_bytes_ = round_up(workspace_bytes_, kBufferAlignment);
     scratch_bytes_ = round_up(scratch_bytes_, kBufferAlignment);

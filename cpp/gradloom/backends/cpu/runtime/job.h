@@ -9,11 +9,14 @@
 
 namespace gradloom::cpu {
 
+class OffsetTables;
+
 // What a job is prepared for. Inside a region it has one thread.
 struct Setting {
   const Kernels& kernels;
   int64_t threads;
   bool fast_math;
+  std::shared_ptr<OffsetTables> tables;
 };
 
 // What one run of a job works on.
@@ -70,12 +73,17 @@ using JobMaker = JobPtr(const KernelStep& step, const Setting& setting);
 // How many tasks to cut a job into, given its rough cost in cycles. Small jobs stay on one thread; large ones get a few
 // tasks per thread, so that a thread which falls behind can be helped.
 inline int64_t task_count(const Setting& setting, double cycles) {
-  constexpr double kLeastCycles = 4000, kCyclesWorthSharing = 60000;
+  constexpr double kLeastCycles = 4000;  // Handing a task to another thread costs about this much.
+  constexpr double kCyclesWorthSharing = 60000, kMostTasksPerThread = 4;
   if (setting.threads == 1 || cycles < 2 * kLeastCycles) return 1;
   const auto threads = static_cast<double>(setting.threads);
   if (cycles < threads * kLeastCycles) return static_cast<int64_t>(cycles / kLeastCycles);
-  return setting.threads * static_cast<int64_t>(std::clamp(cycles / threads / kCyclesWorthSharing, 1.0, 4.0));
+  return setting.threads *
+         static_cast<int64_t>(std::clamp(cycles / threads / kCyclesWorthSharing, 1.0, kMostTasksPerThread));
 }
+
+// Lays out a job's scratch memory: adds `bytes` to `total`, from a cache line on, and returns where they start.
+inline int64_t reserve(int64_t& total, int64_t bytes) { return std::exchange(total, total + round_up(bytes, 64)); }
 
 // Null if the list has no such name.
 template <class Function>

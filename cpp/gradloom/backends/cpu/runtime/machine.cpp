@@ -74,9 +74,10 @@ const Kernels& narrower(const Kernels& kernels) {
 }
 
 int64_t core_cache_bytes() {
-  int64_t bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  constexpr int64_t bytes = 0;
 #endif
   return std::clamp<int64_t>(bytes, 512 << 10, 1 << 20);
 }

@@ -1,4 +1,4 @@
-#include "gradloom/backends/cpu/gemm/product_form.h"
+#include "gradloom/backends/cpu/gemm/problem.h"
 
 #include <numeric>
 
@@ -10,9 +10,7 @@ namespace {
 
 using Loop = Offsets::Loop;
 
-constexpr int64_t kLargestTable = 16 << 10;
-
-void describe_matmul(ProductForm& form, const KernelStep& step) {
+void describe_matmul(GemmProblem& problem, const KernelStep& step) {
   const Layout &a = step.inputs[0].layout, &b = step.inputs[1].layout, c = Layout::row_major(step.shape());
   const int64_t row = a.rank() - 2, column = row + 1;
   const auto along = [](const Layout& layout, int64_t first, int64_t end) {
@@ -20,19 +18,21 @@ void describe_matmul(ProductForm& form, const KernelStep& step) {
     for (int64_t axis = first; axis < end; ++axis) loops.push_back({layout.shape[axis], layout.strides[axis]});
     return Offsets(loops);
   };
-  form.parts = {{along(a, row, column), along(a, column, column + 1), along(b, row, column), along(c, row, column)}};
-  form.columns = b.shape[column];
-  form.b_column_stride = form.columns > 1 ? b.strides[column] : 1;
-  form.a_items = along(a, 0, row);
-  form.b_items = along(b, 0, row);
-  form.c_items = along(c, 0, row);
+  problem.parts = {{along(a, row, column), along(a, column, column + 1), along(b, row, column), along(c, row, column)}};
+  problem.n = b.shape[column];
+  problem.b_column_stride = problem.n > 1 ? b.strides[column] : 1;
+  problem.kind = row > 0 ? GemmProblem::Kind::BatchedMatmul : GemmProblem::Kind::Matmul;
+  problem.a_items = along(a, 0, row);
+  problem.b_items = along(b, 0, row);
+  problem.c_items = along(c, 0, row);
 }
 
-// The rows are `lines` equal groups and the depth is `steps` equal groups; `meets(line, step)` is false where two such
+// The rows are `lines` equal groups and K is `steps` equal groups; `meets(line, step)` is false where two such
 // groups meet in the padding. Empty if skipping those would save too little.
 template <class Meets>
-std::vector<Band> bands_of(int64_t lines, int64_t line_rows, int64_t steps, int64_t step_depth, const Meets& meets) {
-  constexpr int64_t kMostGroups = 1024;
+std::vector<Band> bands_of(int64_t lines, int64_t line_rows, int64_t steps, int64_t step_k, const Meets& meets) {
+  constexpr int64_t kMostGroups = 1024;      // Beyond that the images are large, and their edges a small part.
+  constexpr int64_t kLeastSavingOneIn = 50;  // Less would not pay for the bands' extra calls.
   if (lines > kMostGroups / steps) return {};
   std::vector<Band> bands;
   int64_t skipped = 0;
@@ -41,11 +41,11 @@ std::vector<Band> bands_of(int64_t lines, int64_t line_rows, int64_t steps, int6
     while (met.size() > 0 && !meets(line, met.first)) ++met.first;
     while (met.size() > 0 && !meets(line, met.end - 1)) --met.end;
     skipped += steps - met.size();
-    const Range depth{met.first * step_depth, met.end * step_depth};
-    if (bands.empty() || bands.back().depth != depth) bands.push_back({{line * line_rows, line * line_rows}, depth});
-    bands.back().rows.end += line_rows;
+    const Range k{met.first * step_k, met.end * step_k};
+    if (bands.empty() || bands.back().k != k) bands.push_back({{line * line_rows, line * line_rows}, k});
+    bands.back().m.end += line_rows;
   }
-  return skipped * 50 >= lines * steps ? bands : std::vector<Band>();
+  return skipped * kLeastSavingOneIn >= lines * steps ? bands : std::vector<Band>();
 }
 
 // Pixels by image, row and column; or, so that each band is contiguous, by row first.
@@ -77,7 +77,8 @@ struct Convolution {
   }
 
   // With few channels, the work that a band saves is less than the cost of its extra calls.
-  bool may_have_bands() const { return std::min(group_inputs(), group_outputs()) >= 48; }
+  static constexpr int64_t kLeastChannelsForBands = 48;
+  bool may_have_bands() const { return std::min(group_inputs(), group_outputs()) >= kLeastChannelsForBands; }
   bool is_inside(int64_t result_row, int64_t tap_row) const {
     const int64_t row = window.source(0, result_row, tap_row);
     return row >= 0 && row < size[0];
@@ -100,14 +101,14 @@ struct Convolution {
   }
   Offsets filter_rows() const { return {{{window.kernel[0] * window.kernel[1] * group_inputs(), outputs}}}; }
 
-  void set_groups(ProductForm& form, int64_t a_channels, int64_t c_channels) const {
-    form.is_channelwise = is_depthwise;
-    form.is_grouped = groups > 1 && !is_depthwise;
-    form.columns = is_depthwise ? groups : c_channels;
-    if (!form.is_grouped) return;
-    form.a_items = {{{groups, a_channels}}};
-    form.b_items = {{{groups, group_outputs()}}};
-    form.c_items = {{{groups, c_channels}}};
+  void set_groups(GemmProblem& problem, int64_t a_channels, int64_t c_channels) const {
+    problem.is_channelwise = is_depthwise;
+    problem.is_grouped = groups > 1 && !is_depthwise;
+    problem.n = is_depthwise ? groups : c_channels;
+    if (!problem.is_grouped) return;
+    problem.a_items = {{{groups, a_channels}}};
+    problem.b_items = {{{groups, group_outputs()}}};
+    problem.c_items = {{{groups, c_channels}}};
   }
 
   Window window;
@@ -116,30 +117,35 @@ struct Convolution {
   bool is_depthwise;
 };
 
-void describe_conv(ProductForm& form, const KernelStep& step) {
+void describe_conv(GemmProblem& problem, const KernelStep& step) {
   const Convolution conv(step, step.inputs[0].layout.shape, step.shape());
-  const PaddedImages& x = form.padding.emplace(conv.padded_input());
+  const PaddedImages& x = problem.padding.emplace(conv.padded_input());
   const auto bands = !conv.may_have_bands()
                          ? std::vector<Band>()
                          : bands_of(conv.result_size[0], conv.batch * conv.result_size[1], conv.window.kernel[0],
                                     conv.window.kernel[1] * conv.group_inputs(),
                                     [&](int64_t row, int64_t tap) { return conv.is_inside(row, tap); });
-  form.parts = {{conv.window_corners(x, !bands.empty()), conv.within_window(x), conv.filter_rows(),
-                 conv.result_rows(!bands.empty()), bands}};
-  conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
+  problem.parts = {{conv.window_corners(x, !bands.empty()), conv.within_window(x), conv.filter_rows(),
+                    conv.result_rows(!bands.empty()), bands}};
+  conv.set_groups(problem, conv.group_inputs(), conv.group_outputs());
+  constexpr Window::Pair kOnes{1, 1};
+  if (conv.groups == 1 && conv.window.kernel == Window::Pair{3, 3} && conv.window.stride == kOnes &&
+      conv.window.dilation == kOnes) {
+    problem.plain_3x3 = {x, conv.result_size[0], conv.result_size[1], step.attrs.list("shape")[0]};
+  }
 }
 
-void describe_filter_grad(ProductForm& form, const KernelStep& step) {
+void describe_filter_grad(GemmProblem& problem, const KernelStep& step) {
   const Convolution conv(step, step.inputs[0].layout.shape, step.inputs[1].layout.shape);
-  const PaddedImages& x = form.padding.emplace(conv.padded_input());
+  const PaddedImages& x = problem.padding.emplace(conv.padded_input());
   const auto bands = !conv.may_have_bands()
                          ? std::vector<Band>()
                          : bands_of(conv.window.kernel[0], conv.window.kernel[1] * conv.group_inputs(),
                                     conv.result_size[0], conv.batch * conv.result_size[1],
                                     [&](int64_t tap, int64_t row) { return conv.is_inside(row, tap); });
-  form.parts = {{conv.within_window(x), conv.window_corners(x, !bands.empty()), conv.result_rows(!bands.empty()),
-                 conv.filter_rows(), bands}};
-  conv.set_groups(form, conv.group_inputs(), conv.group_outputs());
+  problem.parts = {{conv.within_window(x), conv.window_corners(x, !bands.empty()), conv.result_rows(!bands.empty()),
+                    conv.filter_rows(), bands}};
+  conv.set_groups(problem, conv.group_inputs(), conv.group_outputs());
 }
 
 // Along one axis, the input positions phase, phase + stride, ... all meet the same taps, which are evenly spaced. The
@@ -168,7 +174,7 @@ std::vector<Phase> phases_of(const Convolution& conv, int axis) {
   return phases;
 }
 
-void describe_input_grad(ProductForm& form, const KernelStep& step) {
+void describe_input_grad(GemmProblem& problem, const KernelStep& step) {
   const Convolution conv(step, step.shape(), step.inputs[0].layout.shape);
   const std::vector<Phase> phases[] = {phases_of(conv, 0), phases_of(conv, 1)};
   Window::Pair before{}, end = conv.result_size;
@@ -180,8 +186,8 @@ void describe_input_grad(ProductForm& form, const KernelStep& step) {
     }
   }
   const PaddedImages& g =
-      form.padding.emplace(PaddedImages{conv.batch, conv.result_size[0], conv.result_size[1], conv.outputs, before[0],
-                                        before[1], before[0] + end[0], before[1] + end[1]});
+      problem.padding.emplace(PaddedImages{conv.batch, conv.result_size[0], conv.result_size[1], conv.outputs,
+                                           before[0], before[1], before[0] + end[0], before[1] + end[1]});
   const int64_t tap_size = conv.group_inputs() * conv.outputs, tap_row = conv.window.kernel[1] * tap_size,
                 image_row = conv.size[1] * conv.inputs;
   for (const Phase& y : phases[0]) {
@@ -193,7 +199,7 @@ void describe_input_grad(ProductForm& form, const KernelStep& step) {
       const auto bands = conv.may_have_bands() && y.taps > 0 ? bands_of(y.positions, conv.batch * x.positions, y.taps,
                                                                         x.taps * conv.group_outputs(), meets)
                                                              : std::vector<Band>();
-      form.parts.push_back(
+      problem.parts.push_back(
           {pixels({conv.batch, g.image_size()}, {y.positions, g.row_size()}, {x.positions, conv.outputs},
                   !bands.empty(), (y.first_result + g.top) * g.row_size() + (x.first_result + g.left) * conv.outputs),
            {{{y.taps, -y.result_step * g.row_size()},
@@ -207,57 +213,29 @@ void describe_input_grad(ProductForm& form, const KernelStep& step) {
            bands});
     }
   }
-  form.b_column_stride = conv.outputs;
-  conv.set_groups(form, conv.group_outputs(), conv.group_inputs());
+  problem.b_column_stride = conv.outputs;
+  conv.set_groups(problem, conv.group_outputs(), conv.group_inputs());
 }
 
 }  // namespace
 
-Offsets::Offsets(const std::vector<Loop>& loops, int64_t base) : base_(base) {
-  for (const Loop& loop : loops) {
-    count_ *= loop.count;
-    if (loop.count == 1) continue;
-    if (!loops_.empty() && loops_.back().stride == loop.count * loop.stride)
-      loops_.back() = {loops_.back().count * loop.count, loop.stride};
-    else
-      loops_.push_back(loop);
-  }
-  if (loops_.empty()) loops_.push_back({1, 1});
+const OperandKernels& ElementType::kernels_in(const Kernels& kernels) const {
+  return dtype == DType::Float16 ? kernels.float16 : dtype == DType::BFloat16 ? kernels.bfloat16 : kernels.float32;
 }
 
-std::optional<int64_t> Offsets::stride() const {
-  return loops_.size() == 1 ? std::optional(inner_stride()) : std::nullopt;
+int64_t PaddedImages::tasks(const Setting& setting) const {
+  constexpr double kCyclesPerByte = 0.1;
+  return task_count(setting, kCyclesPerByte * static_cast<double>(bytes()));
 }
 
-int64_t Offsets::at(int64_t index) const {
-  int64_t offset = base_;
-  for (auto loop = loops_.rbegin(); index > 0; index /= (loop++)->count) offset += index % loop->count * loop->stride;
-  return offset;
+void PaddedImages::fill(const Frame& frame, const Kernels& kernels, int64_t tasks) const {
+  frame.for_each_range(batch * height, tasks, [&](int64_t first, int64_t end, std::byte*) {
+    fill_rows(kernels, frame.operand(0), reinterpret_cast<float*>(frame.workspace), first, end);
+  });
 }
 
-const int64_t* Offsets::range(int64_t first, int64_t count, int64_t* room) const {
-  if (!table_.empty()) return table_.data() + first;
-  const auto [inner_count, stride] = loops_.back();
-  for (int64_t done = 0; done < count;) {
-    const int64_t end = std::min(count, done + inner_count - (first + done) % inner_count);
-    for (int64_t offset = at(first + done); done < end; offset += stride) room[done++] = offset;
-  }
-  return room;
-}
-
-void Offsets::describe(Ints& numbers) const {
-  numbers.insert(numbers.end(), {base_, std::ssize(loops_)});
-  for (const auto& [count, stride] : loops_) numbers.insert(numbers.end(), {count, stride});
-}
-
-void Offsets::tabulate() {
-  if (count_ > kLargestTable) return;
-  Ints table(count_);
-  range(0, count_, table.data());
-  table_ = std::move(table);
-}
-
-void PaddedImages::fill(const Kernels& kernels, const float* images, float* padded, int64_t first, int64_t end) const {
+void PaddedImages::fill_rows(const Kernels& kernels, const float* images, float* padded, int64_t first,
+                             int64_t end) const {
   const CopyFunction copy = kernels.load[static_cast<int>(DType::Float32)];
   const int64_t length = width * channels, gap = row_size() - length, corner = top * row_size() + left * channels;
   float zero = 0;
@@ -278,7 +256,13 @@ void PaddedImages::fill(const Kernels& kernels, const float* images, float* padd
   }
 }
 
-ProductForm::ProductForm(const KernelStep& step) {
+GemmProblem::GemmProblem(const KernelStep& step)
+    : a_type(step.inputs[0].dtype),
+      b_type(step.inputs[1].dtype),
+      b_is_packed(step.has_packed_weights),
+      sums_over_batch(step.sums_over_batch),
+      has_epilogue(step.epilogue),
+      register_epilogue(EpilogueOperands::of(step)) {
   if (step.op == &kMatmul)
     describe_matmul(*this, step);
   else if (step.op == &kConv)
@@ -292,16 +276,28 @@ ProductForm::ProductForm(const KernelStep& step) {
   if (padding && !padding->is_needed()) padding.reset();
 }
 
-std::optional<FinishOperands> FinishOperands::of(const KernelStep& product) {
-  FinishOperands finish;
-  if (!product.epilogue) return finish;
+MatrixPair::MatrixPair(const GemmProblem& problem, bool is_transposed)
+    : m(problem.m()),
+      n(problem.n),
+      k(problem.k()),
+      a{0, problem.a_type, problem.parts[0].a_rows.inner_stride(), problem.parts[0].a_columns.inner_stride()},
+      b{1, problem.b_type, problem.parts[0].b_rows.inner_stride(), problem.b_column_stride} {
+  if (!is_transposed) return;
+  std::swap(m, n);
+  std::swap(a, b);
+  for (Matrix* matrix : {&a, &b}) std::swap(matrix->row_stride, matrix->column_stride);
+}
+
+std::optional<EpilogueOperands> EpilogueOperands::of(const KernelStep& product) {
+  EpilogueOperands operands;
+  if (!product.epilogue) return operands;
   const MapStep& map = *product.epilogue;
 
   const auto is_matrix = [](const Operand& operand) {
     return operand.dtype == DType::Float32 && operand.layout.is_row_major();
   };
   if (map.outputs.size() != 1 || !is_matrix(map.outputs[0])) return std::nullopt;
-  finish.output = kFirst + static_cast<int>(map.inputs.size());
+  operands.output = kFirst + static_cast<int>(map.inputs.size());
   const auto applies = [&](int value, std::string_view op) {
     return map.code[value].op && map.code[value].op->name == op;
   };
@@ -315,12 +311,12 @@ std::optional<FinishOperands> FinishOperands::of(const KernelStep& product) {
     const int gate = loaded(map.code[value].args[1]);
     if (gate < 0 || is_sums(gate) || !is_matrix(map.inputs[gate]) || map.inputs[gate].buffer == map.outputs[0].buffer)
       return std::nullopt;
-    finish.gate = kFirst + gate;
+    operands.gate = kFirst + gate;
     value = map.code[value].args[0];
   }
-  finish.relu = applies(value, "relu");
+  operands.relu = applies(value, "relu");
   int sums = -1;
-  for (std::vector<int> terms{finish.relu ? map.code[value].args[0] : value}; !terms.empty();) {
+  for (std::vector<int> terms{operands.relu ? map.code[value].args[0] : value}; !terms.empty();) {
     const int term = terms.back(), input = loaded(term);
     terms.pop_back();
     if (applies(term, "add")) {
@@ -331,12 +327,12 @@ std::optional<FinishOperands> FinishOperands::of(const KernelStep& product) {
     const Layout& layout = map.inputs[input].layout;
     const bool is_bias = (layout.shape[0] == 1 || layout.strides[0] == 0) &&
                          (layout.shape[1] == 1 || layout.strides[1] == 1) &&
-                         map.inputs[input].buffer != map.outputs[0].buffer && finish.bias < 0;
-    int& role = is_sums(input) ? sums : is_bias ? finish.bias : finish.addend;
-    if (role >= 0 || (&role == &finish.addend && !layout.is_row_major())) return std::nullopt;
+                         map.inputs[input].buffer != map.outputs[0].buffer && operands.bias < 0;
+    int& role = is_sums(input) ? sums : is_bias ? operands.bias : operands.addend;
+    if (role >= 0 || (&role == &operands.addend && !layout.is_row_major())) return std::nullopt;
     role = kFirst + input;
   }
-  return sums >= 0 ? std::optional(finish) : std::nullopt;
+  return sums >= 0 ? std::optional(operands) : std::nullopt;
 }
 
 }  // namespace gradloom::cpu

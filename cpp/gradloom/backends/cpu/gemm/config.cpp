@@ -1,0 +1,384 @@
+// The times in this file are rough models, in cycles. Blocking and sharding set the order of a product's sums, so a
+// change to any constant can change the last bits of results.
+#include "gradloom/backends/cpu/gemm/config.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "gradloom/backends/cpu/runtime/machine.h"
+
+namespace gradloom::cpu {
+namespace {
+
+// What a panel of b, or a block of sums, may take of level 2.
+constexpr int64_t kPanelFloats = 24 << 10;
+// The most of b that is packed whole for one run. More outgrows level 3, and tasks pack their own blocks.
+constexpr int64_t kMostSharedFloats = 1200 << 10;
+// At this stride, each element has a cache line of its own.
+constexpr int64_t kLineFloats = 16;
+// With a K this short, writing c costs as much as computing it.
+constexpr int64_t kShallowK = 64;
+
+double real(int64_t count) { return static_cast<double>(count); }
+
+// The size of the blocks when `total` is cut evenly into multiples of `unit` of about `limit` at most.
+int64_t even_block(int64_t total, int64_t limit, int64_t unit) {
+  total = std::max<int64_t>(total, 1);
+  return round_up(ceil_div(total, ceil_div(total, std::max(limit, unit))), unit);
+}
+
+// As few panels as can cover N, and those as narrow as can be.
+Tile choose_tile(const GemmProblem& problem, const Kernels& preferred) {
+  constexpr int64_t kChannelwiseMR = 7;  // The most rows that the channelwise kernel takes at once.
+  const Kernels& kernels = problem.n <= preferred.width / 2 ? narrower(preferred) : preferred;
+  const int64_t needed = ceil_div(problem.n, kernels.width),
+                vectors = ceil_div(needed, ceil_div(needed, kernels.tile_vectors));
+  return {&kernels, problem.is_channelwise ? kChannelwiseMR : kernels.mr[vectors - 1], vectors * kernels.width};
+}
+
+class BlockedChooser {
+ public:
+  BlockedChooser(const GemmProblem& problem, const Tile& tile, const Setting& setting)
+      : problem_(problem), tile_(tile), setting_(setting), panels_(tile.panels(problem.n)) {
+    config_.b_source = source_of_b();
+    is_large_ = is_large();
+    if (is_large_ && config_.b_source == BSource::PackedPerBlock) {
+      is_large_ = panels_ * tile.nr * problem.k() <= kMostSharedFloats;
+      if (is_large_) config_.b_source = BSource::PackedTogether;
+    }
+    if (is_large_) shard_finely();
+    is_large_ = is_large_ && config_.m_shards * config_.n_shards >= 2 * setting.threads;
+    if (!is_large_) shard_by_model();
+    size_blocks();
+  }
+
+  const BlockedConfig& config() const { return config_; }
+
+ private:
+  static constexpr int64_t kKcUnit = 2 * kKR;  // Every block but the last has whole groups, and an even number.
+
+  BSource source_of_b() const {
+    if (problem_.b_is_packed) return BSource::PackedBefore;
+    const bool is_a_panel = problem_.parts.size() == 1 && problem_.b_column_stride == 1 && problem_.n == tile_.nr &&
+                            problem_.parts[0].b_rows.stride() == tile_.nr && !problem_.b_type.is_narrow();
+    return is_a_panel || problem_.is_channelwise ? BSource::InPlace : BSource::PackedPerBlock;
+  }
+
+  // A panel's share of level 2, but deep enough to hide the traffic of c and no deeper than helps.
+  int64_t deepest_kc() const {
+    constexpr int64_t kLeast = 384, kMost = 1024;
+    return std::clamp(kPanelFloats / tile_.nr, kLeast, kMost);
+  }
+
+  bool is_large() const {
+    constexpr double kVectorProductsPerThread = 2e6;  // Most of a millisecond.
+    constexpr int64_t kLeastM = 160;                  // Enough to cut into several shards of many tiles.
+    const double vector_products = real(problem_.m()) * real(problem_.n * problem_.k()) / tile_.kernels->width;
+    return problem_.count() == 1 && !problem_.is_channelwise && problem_.m() >= kLeastM && problem_.k() > kShallowK &&
+           panels_ >= 2 && vector_products >= kVectorProductsPerThread * real(setting_.threads);
+  }
+
+  // Cores that share their hardware with other work drift far apart, and small tasks let the faster ones make up for
+  // it. They cost next to nothing: b is packed once for all, and a thread keeps its packed a from task to task.
+  void shard_finely() {
+    constexpr int64_t kTasksPerThread = 12;
+    constexpr int64_t kMostMc = 96;            // A multiple of most MRs, and enough to repay fetching a panel of b.
+    constexpr int64_t kTenthsOfCacheForA = 3;  // The rest holds two panels of b and the lines of c.
+    const int64_t block_bytes = core_cache_bytes() * kTenthsOfCacheForA / 10,
+                  row_bytes = byte_size(DType::Float32, even_block(problem_.k(), deepest_kc(), kKcUnit));
+    config_.is_serial = setting_.threads == 1;
+    config_.m_shards = ceil_div(problem_.m(), std::min(block_bytes / row_bytes, kMostMc));
+    if (config_.is_serial) return;
+    const int64_t wanted = ceil_div(setting_.threads * kTasksPerThread, config_.m_shards);
+    config_.n_shards = std::min(wanted + (wanted * config_.m_shards) % 2, panels_ / 2);
+  }
+
+  double task_cycles(int64_t m_shards, int64_t n_shards, int64_t k_shards) const {
+    // Two multiply-adds issue in a cycle, but the channelwise kernel loads a vector for each.
+    constexpr double kPerVectorProduct = 0.5, kPerChannelwiseProduct = 1;
+    constexpr double kStepsPerStore = 8;  // Storing a sum takes as long as this many steps along K.
+    // To bring in an element: of b if it is packed already, copied or transposed; and of a.
+    constexpr double kPerPackedB = 0.15, kPerCopiedB = 0.5, kPerTransposedB = 0.8, kPerA = 0.3;
+    constexpr double kPerTask = 500;
+    const double per_product =
+        (problem_.is_channelwise ? kPerChannelwiseProduct : kPerVectorProduct) / tile_.kernels->width;
+    const double per_b = config_.b_source != BSource::PackedPerBlock ? kPerPackedB
+                         : problem_.b_column_stride == 1             ? kPerCopiedB
+                                                                     : kPerTransposedB;
+    const double m = real(ceil_div(problem_.m(), m_shards)), n = real(ceil_div(panels_, n_shards) * tile_.nr),
+                 k = real(ceil_div(problem_.k(), k_shards));
+    return m * n * (k + kStepsPerStore) * per_product + k * (n * per_b + m * kPerA) + kPerTask;
+  }
+
+  // Sharding K costs a pass over the result and any epilogue, so it is for results too small to shard.
+  int64_t most_k_shards(int64_t threads) const {
+    constexpr int64_t kMostResultsPerThread = 4096, kLeastKPerShard = 128;
+    if (problem_.has_epilogue || problem_.count() > 1 || problem_.m() * problem_.n > kMostResultsPerThread * threads)
+      return 1;
+    return std::clamp<int64_t>(problem_.k() / kLeastKPerShard, 1, threads);
+  }
+
+  // Picks the shards with which the last thread finishes first.
+  void shard_by_model() {
+    // Threads never run equally fast: the slowest ends this share of a task late. Over a long product, cores that share
+    // their hardware with other work drift much further.
+    constexpr double kLongCyclesPerThread = 4e6, kDrift = 0.06, kLongDrift = 0.5;
+    constexpr double kCyclesToJoin = 3000;  // The threads meet once more before they add up the shards of K.
+    const int64_t gemms = problem_.count(), tiles = ceil_div(problem_.m(), tile_.mr);
+    const double all_cycles = task_cycles(1, 1, 1) * real(gemms);
+    const bool is_long = setting_.threads > 1 && all_cycles > kLongCyclesPerThread * real(setting_.threads);
+    const int64_t wanted = task_count(setting_, all_cycles) * (is_long ? 2 : 1);
+    config_.is_serial = wanted == 1;
+    const int64_t threads = std::min(wanted, setting_.threads),
+                  most = ceil_div(wanted, gemms) * (gemms % threads ? 2 : 1);
+    double best = INFINITY;
+    for (int64_t k_shards = 1; k_shards <= most_k_shards(threads); ++k_shards) {
+      for (int64_t m_shards = 1; m_shards <= std::min(tiles, most / k_shards); ++m_shards) {
+        for (int64_t n_shards = 1; n_shards <= std::min(panels_, most / k_shards / m_shards); ++n_shards) {
+          const int64_t rounds = ceil_div(gemms * m_shards * n_shards * k_shards, threads);
+          double cycles = real(rounds) * task_cycles(m_shards, n_shards, k_shards);
+          if (threads > 1) cycles *= 1 + (is_long ? kLongDrift : kDrift) / real(rounds);
+          if (k_shards > 1) cycles += kCyclesToJoin + real(problem_.m() * problem_.n * (k_shards + 1) / threads);
+          if (cycles >= best) continue;
+          best = cycles;
+          config_.m_shards = m_shards;
+          config_.n_shards = n_shards;
+          config_.k_shards = k_shards;
+        }
+      }
+    }
+  }
+
+  bool a_lies_across_lines() const { return std::abs(problem_.parts[0].a_columns.inner_stride()) >= kLineFloats; }
+
+  // Copying a pays where many panels reuse the copy, and sooner if it would be read across its cache lines.
+  bool is_worth_packing_a(int64_t panels) const {
+    constexpr int64_t kLeastPanels = 12, kLeastK = 128, kLeastPanelsAcrossLines = 4;
+    const GemmProblem::Part& part = problem_.parts[0];
+    if (problem_.is_channelwise) return false;
+    if (part.a_columns.is_grouped()) return panels >= kLeastPanels && problem_.k() >= kLeastK;
+    return part.a_rows.inner_stride() == 1 && a_lies_across_lines() && panels >= kLeastPanelsAcrossLines;
+  }
+
+  // Deep blocks revisit c least; but shallow ones are better for an a that lies across its cache lines, and for a b
+  // that is packed only to be used on a few rows.
+  int64_t kc_limit(int64_t m) const {
+    constexpr int64_t kShallowKc = 256, kFewRows = 64;
+    constexpr int64_t kChannelwiseKc = 64;  // Each step brings in a whole row of a, not one element.
+    if (problem_.is_channelwise) return kChannelwiseKc;
+    const bool goes_deep = is_large_ || (!a_lies_across_lines() && !(packs_b() && m <= kFewRows));
+    if (goes_deep) return deepest_kc();
+    // Where b's columns are contiguous, a block reads as many bytes of each whatever their type.
+    return problem_.b_type.is_narrow() && problem_.b_column_stride != 1 && !a_lies_across_lines() ? 2 * kShallowKc
+                                                                                                  : kShallowKc;
+  }
+
+  // `m`, `n` and `k` are a task's.
+  int64_t mc_limit(int64_t m, int64_t n, int64_t k) const {
+    constexpr int64_t kUnreusedMc = 960;  // With one panel a is read once, and only its offsets need room.
+    constexpr int64_t kShortMc = 96;      // Where all of b is near, short blocks write c in long stretches.
+    constexpr int64_t kMostMc = 240, kEighthsOfCacheForA = 3;  // The block shares level 2 with a panel of b.
+    if (is_large_) return m;
+    if (panels_ == 1 || problem_.is_channelwise) return kUnreusedMc;
+    const bool b_is_near = k <= config_.kc && k * n <= cache_floats_ / 4;
+    return b_is_near ? kShortMc : std::min(cache_floats_ * kEighthsOfCacheForA / 8 / config_.kc, kMostMc);
+  }
+
+  int64_t nc_limit(int64_t n, int64_t k, bool has_one_block_of_rows) const {
+    // An epilogue that is a map streams its operands from far memory, which is fastest in whole rows.
+    constexpr int64_t kLeastMapNc = 1024, kMostMapNc = 8192;
+    // With one block of rows, b is packed in small pieces, which are used while they are in cache. Where its rows are
+    // contiguous, a piece is wide enough to read a kilobyte of each.
+    constexpr int64_t kPieceRowBytes = 1024, kTransposedPieceNc = 96;
+    constexpr int64_t kLeastPackedNc = 512;  // All of a is read again for each block of b.
+    if (!problem_.register_epilogue) return std::clamp(cache_floats_ / 2 / config_.kc, kLeastMapNc, kMostMapNc);
+    if (!packs_b()) return n;
+    if (has_one_block_of_rows && k > kShallowK)
+      return problem_.b_column_stride == 1 ? kPieceRowBytes / problem_.b_type.bytes : kTransposedPieceNc;
+    return std::max(cache_floats_ / config_.kc, kLeastPackedNc);
+  }
+
+  void size_blocks() {
+    constexpr int64_t kMostUnfinishedRows = 600;  // Their sums wait in scratch memory for the last block of K.
+    constexpr int64_t kMostCachesOfKeptA = 4;     // Beyond that, reading it back costs as much as packing it again.
+    // What one task covers.
+    const int64_t m = ceil_div(ceil_div(problem_.m(), tile_.mr), config_.m_shards) * tile_.mr,
+                  n = ceil_div(panels_, config_.n_shards) * tile_.nr, k = config_.k_per_shard(problem_);
+    const bool buffers_sums = !problem_.register_epilogue;
+    config_.kc = even_block(k, kc_limit(m), kKcUnit);
+    int64_t most_rows = mc_limit(m, n, k);
+    const int64_t most_columns = nc_limit(n, k, m <= most_rows);
+    if (buffers_sums && k <= kShallowK) most_rows = std::min(most_rows, kPanelFloats / std::min(most_columns, n));
+    config_.nc = even_block(n, most_columns, tile_.nr);
+    config_.mc = even_block(m, most_rows, tile_.mr);
+    // As many rows as can be share a packed block of b.
+    config_.m_span = !packs_b()                       ? config_.mc
+                     : buffers_sums && k > config_.kc ? even_block(m, kMostUnfinishedRows, config_.mc)
+                                                      : m;
+    config_.packs_a = is_worth_packing_a(is_large_ ? panels_ : n / tile_.nr);
+    config_.keeps_a = config_.packs_a && m <= config_.mc && m * k <= kMostCachesOfKeptA * cache_floats_;
+  }
+
+  bool packs_b() const { return config_.b_source == BSource::PackedPerBlock; }
+
+  const GemmProblem& problem_;
+  const Tile& tile_;
+  const Setting& setting_;
+  const int64_t panels_, cache_floats_ = core_cache_bytes() / sizeof(float);
+  bool is_large_;
+  BlockedConfig config_;
+};
+
+// The most rows that skinny_by_rows takes. Up to here, packed weights would be no faster than the weights as they lie.
+constexpr int64_t kMostStreamingRows = 8;
+
+std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Setting& setting) {
+  constexpr int64_t kMostRows = 16;  // With more, packing b is repaid.
+  // The kernels' loops need this many elements per row to repay starting and finishing their sums.
+  constexpr int64_t kLeastLengthPerRow = 32;
+  // Neither kernel sums in blocks, so rounding would build up over a longer product.
+  constexpr int64_t kMostK = 1 << 16;
+  constexpr double kCyclesToReadB = 0.1, kProductsPerCycle = 16;
+  if (problem.kind == GemmProblem::Kind::Convolution || problem.b_is_packed || problem.sums_over_batch)
+    return std::nullopt;
+  const bool is_transposed = problem.n < problem.m();
+  const auto [m, n, k, a, b] = MatrixPair(problem, is_transposed);
+  if (m > kMostRows || k > kMostK || a.type.is_narrow()) return std::nullopt;
+  const bool takes_dots = a.column_stride == 1 && b.row_stride == 1 && k >= kLeastLengthPerRow * m;
+  const bool takes_rows =
+      m <= kMostStreamingRows && b.column_stride == 1 && (!is_transposed || m == 1) && n >= kLeastLengthPerRow * m;
+  if (!takes_dots && !takes_rows) return std::nullopt;
+
+  const int64_t gemms = problem.count(),
+                tasks = task_count(setting, real(gemms * n * k) * (kCyclesToReadB + real(m) / kProductsPerCycle));
+  // Long rows are read fastest, so a matrix is cut no finer than the threads require.
+  const int64_t blocks = std::max(ceil_div(std::min(tasks, setting.threads), gemms),
+                                  ceil_div(n, kMostSkinnySums / m / kMaxWidth * kMaxWidth));
+  const int64_t nc = round_up(ceil_div(n, round_up(blocks, blocks > setting.threads ? setting.threads : 1)), kMaxWidth);
+  return SkinnyConfig{takes_dots ? SkinnyConfig::Kernel::ByDots : SkinnyConfig::Kernel::ByRows, is_transposed, nc,
+                      tasks};
+}
+
+// Whether or not b is packed yet.
+std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const Setting& setting) {
+  constexpr int64_t kLeastChannels = 24;  // With fewer, the transforms cost more than the products that they save.
+  constexpr int64_t kTilesPerFetch = 12;  // Fetching a weight from memory takes as long as using it on so many tiles.
+  constexpr int64_t kMostFifthsOfDirect = 4;  // The transforms take the last fifth.
+  // Every shard reads all the weights, so one may outgrow the cache rather than be very small.
+  constexpr int64_t kLeastTilesPerShard = 25, kMostTilesPerShard = 96;
+  if (!setting.fast_math || !problem.plain_3x3) return std::nullopt;
+  const GemmProblem::Plain3x3& conv = *problem.plain_3x3;
+  if (std::min(problem.n, conv.images.channels) < kLeastChannels) return std::nullopt;
+  // By the whole batch, so that all slices agree. A side of 1 is the direct method.
+  const auto cost = [&](int64_t side) {
+    const WinogradConfig config{side};
+    return config.points() * std::max(config.tiles(conv.whole_batch, conv), kTilesPerFetch);
+  };
+  WinogradConfig config{cost(4) < cost(2) ? 4 : 2};
+  if (cost(config.side) * 5 >= cost(1) * kMostFifthsOfDirect) return std::nullopt;
+
+  const int64_t tiles = config.tiles(conv.images.batch, conv), threads = setting.threads,
+                tile_bytes = byte_size(DType::Float32, config.points() * staggered(conv.images.channels));
+  config.m_shards =
+      ceil_div(tiles, std::clamp(core_cache_bytes() / 2 / tile_bytes, kLeastTilesPerShard, kMostTilesPerShard));
+  if (config.m_shards > threads) config.m_shards = std::min(round_up(config.m_shards, threads), tiles);
+  config.n_shards =
+      std::min(choose_tile(problem, setting.kernels).panels(problem.n), threads / std::gcd(config.m_shards, threads));
+  return config;
+}
+
+SparseConfig sparse_way(const GemmProblem& problem, const Setting& setting, bool is_transposed) {
+  constexpr int64_t kBlockFloats = 6144;               // A block of the dense operand stays in level 1.
+  constexpr int64_t kMostRows = 256, kMostPanels = 8;  // A task's sums stay in level 2.
+  constexpr int64_t kLeastRows = 32;                   // Fewer would not repay copying the dense operand.
+  const auto [m, n, k, a, b] = MatrixPair(problem, is_transposed);
+  const int64_t width = setting.kernels.width, nr = setting.kernels.sparse_vectors * width, kc = kBlockFloats / nr,
+                panels = ceil_div(n, nr), wanted = setting.threads > 1 ? 2 * setting.threads : 1;
+  const int64_t n_shards = std::clamp(ceil_div(wanted, ceil_div(m, kMostRows)), ceil_div(panels, kMostPanels), panels);
+  const int64_t m_shards = std::max(ceil_div(m, kMostRows), std::min(ceil_div(wanted, n_shards), m / kLeastRows));
+
+  // Per element: to scan the sparse operand, to list a nonzero, to copy the dense operand and to store a result.
+  constexpr double kScan = 0.6, kTransposedScan = 1.2, kList = 3, kCopy = 0.7, kStore = 0.4, kTransposedStore = 1;
+  // Per vector: to multiply by a nonzero, to carry sums from block to block, and to multiply in the dense product.
+  constexpr double kProduct = 0.8, kCarry = 3.5, kDenseProduct = 0.55;
+  constexpr double kMostOfDense = 0.85;  // The model is rough, so it must promise a clear gain.
+  const double scanned = real(m) * real(k) * real(n_shards), results = real(m) * real(n),
+               vectors = results / real(width);
+  const double fixed = (a.column_stride == 1 ? kScan : kTransposedScan) * scanned +
+                       kCopy * real(k) * real(n) * real(m_shards) + kCarry * vectors * real(ceil_div(k, kc)) +
+                       (is_transposed ? kTransposedStore : kStore) * results,
+               per_density = kList * scanned + kProduct * vectors * real(k),
+               allowed = kMostOfDense * kDenseProduct * vectors * real(k);
+  return {is_transposed, m_shards, n_shards, nr, kc, fixed / allowed, per_density / allowed};
+}
+
+std::vector<SparseConfig> choose_sparse(const GemmProblem& problem, const Setting& setting) {
+  constexpr double kLeastProducts = 16e6;  // With fewer, sampling would be a noticeable part of a dense product.
+  std::vector<SparseConfig> ways;
+  if (problem.kind != GemmProblem::Kind::Matmul || problem.sums_over_batch ||
+      real(problem.m() * problem.n) * real(problem.k()) < kLeastProducts)
+    return ways;
+  if (!problem.a_type.is_narrow()) ways.push_back(sparse_way(problem, setting, false));
+  if (!problem.b_type.is_narrow() && !problem.b_is_packed) ways.push_back(sparse_way(problem, setting, true));
+  std::erase_if(ways, [](const SparseConfig& way) { return way.cost(0) >= 1; });
+  return ways;
+}
+
+}  // namespace
+
+int64_t BlockedConfig::k_per_shard(const GemmProblem& problem) const {
+  int64_t most = 0;
+  for (const GemmProblem::Part& part : problem.parts)
+    most = std::max(most, ceil_div(ceil_div(part.a_columns.count(), kKR), k_shards) * kKR);
+  return most;
+}
+
+ProductConfig choose_config(const GemmProblem& problem, const Setting& setting) {
+  const Tile tile = choose_tile(problem, setting.kernels);
+  if (const auto winograd = choose_winograd(problem, setting); winograd && problem.b_is_packed)
+    return {tile, *winograd};
+  if (const auto skinny = choose_skinny(problem, setting)) return {tile, *skinny};
+  return {tile, BlockedChooser(problem, tile, setting).config(), choose_sparse(problem, setting)};
+}
+
+bool should_read_narrow(const GemmProblem& problem, const Setting& setting) {
+  // Up to here a float32 copy takes no memory to speak of, and the setup makes it once for weights that do not change.
+  constexpr int64_t kMostWidenedElements = 64 << 10;
+  const auto is_large = [&](const Offsets& items, int64_t rows, int64_t columns) {
+    return items.count() * rows * columns > kMostWidenedElements;
+  };
+  int64_t all_k = 0;
+  for (const GemmProblem::Part& part : problem.parts) all_k += part.b_rows.count();
+  if (problem.is_channelwise) return false;
+  if (problem.b_type.is_narrow() && !is_large(problem.b_items, all_k, problem.n)) return false;
+  if (problem.a_type.is_narrow() &&
+      (problem.kind == GemmProblem::Kind::Convolution || !is_large(problem.a_items, problem.m(), all_k)))
+    return false;
+  // The skinny kernels want their few rows as float32.
+  GemmProblem wide = problem;
+  wide.a_type = wide.b_type = ElementType(DType::Float32);
+  return choose_skinny(problem, setting) || !choose_skinny(wide, setting);
+}
+
+bool should_take_epilogue(const GemmProblem& problem, const Setting& setting, bool is_sliced) {
+  constexpr int64_t kDeepRatio = 8;  // With a K this many times M and N, sharding it gains more than an epilogue.
+  if (choose_winograd(problem, setting)) return problem.register_epilogue.has_value();
+  if (!is_sliced && problem.k() > kDeepRatio * std::max(problem.m(), problem.n)) {
+    GemmProblem bare = problem;
+    bare.has_epilogue = false;
+    // If the threads shard K, none of them holds a finished sum.
+    if (BlockedChooser(bare, choose_tile(bare, setting.kernels), setting).config().k_shards > 1) return false;
+  }
+  return problem.register_epilogue || (problem.parts.size() == 1 && problem.parts[0].c_rows.stride() &&
+                                       !problem.is_grouped && !problem.is_channelwise);
+}
+
+bool should_pack_b_before(const GemmProblem& problem, const Setting& setting) {
+  if (choose_winograd(problem, setting)) return true;
+  const int64_t items = problem.b_items.count(), elements = items * problem.k() * problem.n;
+  if (problem.is_channelwise || (items > 1 && !problem.is_grouped)) return false;
+  if (problem.b_type.is_narrow() && elements > kMostSharedFloats) return false;
+  return std::min(problem.m(), problem.n) > kMostStreamingRows || !choose_skinny(problem, setting);
+}
+
+}  // namespace gradloom::cpu

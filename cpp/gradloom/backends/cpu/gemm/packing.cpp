@@ -1,0 +1,72 @@
+#include "gradloom/backends/cpu/gemm/packing.h"
+
+namespace gradloom::cpu {
+
+BPacker::BPacker(const GemmProblem& problem, const Tile& tile, const Setting& setting) : tile_(tile) {
+  constexpr double kCyclesPerFloat = 0.5;
+  for (const GemmProblem::Part& part : problem.parts)
+    starts_.push_back(floats() + problem.b_items.count() * round_up(problem.n, tile.nr) * part.b_rows.count());
+  tasks_ = task_count(setting, kCyclesPerFloat * static_cast<double>(floats()));
+}
+
+void BPacker::run(const Frame& frame, const GemmProblem& problem, float* packed) const {
+  constexpr int64_t kRowsAtOnce = 1024;  // Their offsets fit on the stack.
+  constexpr int64_t kRowsTogether = 8;   // As many as the kernel reads side by side.
+  const int64_t items = problem.b_items.count(), matrices = std::ssize(problem.parts) * items, nr = tile_.nr;
+  if (matrices == 0) return;
+  const int64_t shards = ceil_div(tasks_, matrices);
+  // Each shard reads one stretch of memory.
+  const bool shards_k = problem.b_column_stride == 1 && problem.k() >= kRowsTogether * shards;
+  const auto pack = problem.b_type.kernels_in(*tile_.kernels).pack_b;
+  frame.for_each_range(matrices * shards, tasks_, [&](int64_t first, int64_t end, std::byte*) {
+    int64_t room[kRowsAtOnce];
+    for (int64_t piece = first; piece < end; ++piece) {
+      const int64_t shard = piece % shards, item = piece / shards % items, part = piece / shards / items;
+      const Offsets& rows = problem.parts[part].b_rows;
+      const Range steps = shards_k ? shard_of(rows.count(), kRowsTogether, shards, shard) : Range{0, rows.count()},
+                  n = shards_k ? Range{0, problem.n} : shard_of(problem.n, nr, shards, shard);
+      float* const out = packed + starts_[part] + (item * round_up(problem.n, nr) + n.first) * rows.count();
+      const std::byte* const b =
+          problem.b_type.at(frame.operands[1], problem.b_items.at(item) + n.first * problem.b_column_stride);
+      for_each_block(steps, kRowsAtOnce, [&](Range k) {
+        pack(out + k.first * nr, nr * rows.count(), nr, b, rows.range(k.first, k.size(), room), problem.b_column_stride,
+             k.size(), n.size());
+      });
+    }
+  });
+}
+
+APacker::APacker(const GemmProblem& problem, const Tile& tile, const BlockedConfig& config, OffsetTables& tables)
+    : tile_(tile), blocks_(config.keeps_a ? ceil_div(config.k_per_shard(problem), config.kc) : 1) {
+  const int64_t panels = config.mc / tile.mr, stride = staggered(tile.mr * config.kc);
+  block_floats_ = panels * stride;
+  rows_ = tables.table_of({{{panels, stride}, {tile.mr, kKR}}});
+  columns_ = tables.table_of({{{config.kc / kKR, tile.mr * kKR}, {kKR, 1}}});
+}
+
+void APacker::place(GemmArgs& args, int64_t index, bool packs, float* memory) const {
+  float* const packed = memory + (blocks_ > 1 ? index * block_floats_ : 0);
+  if (packs) tile_.kernels->pack_a(args, packed, rows_.get(), tile_.mr * kKR);
+  args.a = packed;
+  args.a_rows = rows_.get();
+  args.a_columns = columns_.get();
+  args.a_access = AAccess::Packed;
+}
+
+AWidener::AWidener(const GemmProblem& problem, const Tile& tile, const BlockedConfig& config, OffsetTables& tables)
+    : load_(problem.a_type.loader_in(*tile.kernels)),
+      a_(MatrixPair(problem, false).a),
+      stride_(staggered(config.kc)),
+      bytes_(byte_size(DType::Float32, config.mc * stride_)),
+      rows_(tables.table_of({{{config.mc, stride_}}})),
+      columns_(tables.table_of({{{config.kc, 1}}})) {}
+
+void AWidener::place(GemmArgs& args, std::byte* corner, float* memory) const {
+  load_({corner, a_.row_stride, a_.column_stride}, {memory, stride_, 1}, args.m, args.k);
+  args.a = memory;
+  args.a_rows = rows_.get();
+  args.a_columns = columns_.get();
+  args.a_access = AAccess::Grouped;
+}
+
+}  // namespace gradloom::cpu
