@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -88,22 +89,29 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
 
 
-@converts("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
-def hyperbolic(call: Call, x: Wide) -> Tensor:
-    match call.node.op:
-        case "Sinh" | "Cosh":  # From half the angle, as exp(x) overflows before they do.
-            up, down = gl.expm1(x * 0.5), gl.expm1(x * -0.5)
-            gap = up - down
-            return gap * ((up + down) * 0.5 + 1) if call.node.op == "Sinh" else gap * 0.5 * gap + 1
-        case "Asinh":
-            sign = gl.where(x < 0, -1.0, 1.0)  # Not abs and sign, whose gradients vanish at zero.
-            size = x * sign
-            small, large = gl.clip(size, None, 1e4), gl.clip(size, 1e4)  # Beyond this, x * x + 1 is x * x.
-            near = gl.log1p(small + small * small / (1 + gl.sqrt(small * small + 1)))
-            return sign * gl.where(size > 1e4, gl.log(large) + math.log(2), near)
-        case "Acosh":
-            return 2 * gl.log(gl.sqrt((x + 1) * 0.5) + gl.sqrt((x - 1) * 0.5))
-    return (gl.log1p(x) - gl.log1p(-x)) * 0.5
+formulas(
+    Wide,
+    Acosh=lambda x: 2 * gl.log(gl.sqrt((x + 1) * 0.5) + gl.sqrt((x - 1) * 0.5)),
+    Asinh=lambda x: _odd(_asinh, x),
+    Atanh=lambda x: (gl.log1p(x) - gl.log1p(-x)) * 0.5,
+    Cosh=lambda x: 2 * _odd(_sinh, x * 0.5) ** 2 + 1,
+    Sinh=lambda x: _odd(_sinh, x),
+)
+
+
+def _odd(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    sign = gl.where(x < 0, -1.0, 1.0)  # Not abs and sign, whose gradients vanish at zero.
+    return sign * function(x * sign)
+
+
+def _sinh(size: Tensor) -> Tensor:
+    root = gl.exp(size * 0.5)  # exp(size) overflows before the result does.
+    return gl.where(size > 20, root * 0.5 * root, (gl.expm1(size) - gl.expm1(-size)) * 0.5)
+
+
+def _asinh(size: Tensor) -> Tensor:
+    near = gl.log1p(size + size * size / (1 + gl.sqrt(size * size + 1)))
+    return gl.where(size > 1e4, gl.log(size) + math.log(2), near)  # Beyond this, x * x + 1 is x * x.
 
 
 def _cast_problem(node: Node) -> str | None:
