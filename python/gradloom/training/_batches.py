@@ -7,7 +7,7 @@ import itertools
 import mmap
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,13 +20,6 @@ from ._world import World
 
 # A memory map is a sign that its data is large, so one past this size is streamed and not even tried on the device.
 MAX_RESIDENT_MAPPED_BYTES = 1 << 30
-
-
-class Batch(NamedTuple):
-    """A logical batch: the rows of all ranks, and those of this rank's physical batches."""
-
-    rows: Array
-    pieces: list[Array]
 
 
 class Batches:
@@ -49,13 +42,17 @@ class Batches:
     def count_in(self, samples: int) -> int:
         return -(-samples // self.size)
 
-    def rest_of(self, order: Array) -> Iterator[Batch]:
+    def rest_of(self, order: Array) -> Iterator[Array]:
         while not self.is_done:
             rows = order[self.position : self.position + self.size]
             self._recent.append(rows)
             self.position += len(rows)
-            own = rows[self.world.share(len(rows))] if self.world.size > 1 else rows
-            yield Batch(rows, [own[start : start + self.piece_size] for start in range(0, len(own), self.piece_size)])
+            yield rows
+
+    def pieces(self, size: int) -> list[slice]:
+        """This rank's physical batches within a logical one."""
+        own, step = self.world.share(size), self.piece_size
+        return [slice(start, min(start + step, own.stop)) for start in range(own.start, own.stop, step)]
 
     def flaw(self) -> str:
         """The end of a sentence that names a recent sample with a NaN or an infinity, or else nothing."""
@@ -105,7 +102,7 @@ class ResidentBatches(Batches):
         self._totals: dict[int, Tensor] = {}
         self.own_state = [self._order, self._cursor]
 
-    def rest_of(self, order: Array) -> Iterator[Batch]:
+    def rest_of(self, order: Array) -> Iterator[Array]:
         rows, share = order[self.position :], self.world.share
         whole, rest = np.split(rows, [len(rows) - len(rows) % self.size])
         own = np.concatenate([whole.reshape(-1, self.size)[:, share(self.size)].ravel(), rest[share(len(rest))]])

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._arrays import Array
-from .._files import replacing
 from .._frontend import Tensor
 from ..nn import Module
 from ._reports import Epoch, Metrics, Progress
@@ -76,7 +75,7 @@ class RunState:
                 "history": list(map(asdict, progress.history)),
             }
             _write(path, json.dumps(place), arrays)
-        self._world.barrier()  # A rank that exits may take the others with it.
+        self._world.gather(None)  # All wait, as a rank that exits may take the others with it.
 
     def restore(self, path: Path) -> None:
         """Does nothing if there is no file, as a run may have been killed before its first save."""
@@ -204,31 +203,29 @@ def _saving(path: Path) -> Iterator[None]:
 
 
 def _write(path: Path, place: str, arrays: dict[str, Array]) -> None:
-    from safetensors.numpy import save
+    from .._files import _safetensors, _weights  # Slow to import, and most runs save no checkpoint.
 
     # float32 holds every bfloat16, and any reader knows it.
     arrays = {key: data.astype(np.float32) if data.dtype.name == "bfloat16" else data for key, data in arrays.items()}
     metadata = {"format": FORMAT, "format_version": str(VERSION), "place": place, "crc32": _checksum(place, arrays)}
-    with _saving(path), replacing(path) as temporary:
-        temporary.write_bytes(save(arrays, metadata))
+    with _saving(path):
+        _safetensors.write(path, _weights.entries_of(arrays), metadata, None)
 
 
 def _read(path: Path) -> tuple[int, dict[str, Any], dict[str, Array]]:
     """The format's version, the place and the arrays."""
-    from safetensors import SafetensorError, safe_open
+    from .._files import _safetensors
 
-    with path.open("rb"):  # Gives the usual errors, which name the file.
-        pass
+    path.open("rb").close()  # Gives the usual errors, which name the file.
     try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise ValueError(f"{path}: not a checkpoint: it holds tensors, but no training state")
-            if (version := metadata.get("format_version", "")) not in map(str, range(1, VERSION + 1)):
-                raise ValueError(f"{path}: the checkpoint has format version {version}, and this reads 1 to {VERSION}")
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError) as error:
+        metadata = (file := _safetensors.read(path)).metadata
+        arrays = dict(file) if metadata.get("format") == FORMAT else None
+    except ValueError as error:
         raise ValueError(f"{path}: not a checkpoint, or a damaged one: {error}") from None
+    if arrays is None:
+        raise ValueError(f"{path}: not a checkpoint: it holds tensors, but no training state")
+    if (version := metadata.get("format_version", "")) not in map(str, range(1, VERSION + 1)):
+        raise ValueError(f"{path}: the checkpoint has format version {version}, and this reads 1 to {VERSION}")
     if metadata.get("crc32") != _checksum(metadata.get("place", ""), arrays):
         raise ValueError(f"{path}: the checkpoint is damaged: its checksum does not match")
     return int(version), json.loads(metadata["place"]), arrays

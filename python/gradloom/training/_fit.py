@@ -189,11 +189,11 @@ class _Run:
         count = int(max(min(batches.count_in(len(order)) - done, self.steps - progress.step), 0))
         stepper.follow_changes()
         with progress_bar(self.shows_bar, title, done, done + count) as bar:
-            for batch in itertools.islice(batches.rest_of(order), count):
+            for rows in itertools.islice(batches.rest_of(order), count):
                 if self.schedule and optimizer and (rate := self.schedule(progress.step)) != optimizer.lr:
                     optimizer.lr = rate
                 progress.step += 1
-                stepper.run(batch, progress.step)
+                stepper.run(rows, progress.step)
 
                 is_counted_save = bool(self.checkpoint_every and progress.step % self.checkpoint_every == 0)
                 if stepper.is_exchange_due or is_counted_save or progress.step >= self.steps:
@@ -217,8 +217,8 @@ class _Run:
         random = self._state.random.numpy()
         stepper.rewind()
         stepper.follow_changes()
-        for batch in stepper.batches.rest_of(stepper.batches.dataset.indices()):
-            stepper.run(batch, self._progress.step)
+        for rows in stepper.batches.rest_of(stepper.batches.dataset.indices()):
+            stepper.run(rows, self._progress.step)
             if stepper.is_exchange_due or (self._is_alone and self._signals):
                 self._exchange(stepper)
             if self._is_interrupted:

@@ -14,7 +14,7 @@ from .._traces import Traces, Watch
 from ..nn import Module
 from ..optim import Optimizer
 from ._accumulation import Accumulation
-from ._batches import Batch, Batches
+from ._batches import Batches
 from ._losses import ancestors, nonzero
 from ._objective import Loss, Model, Objective, add
 from ._reports import Metrics, Sums, added, metrics_of
@@ -79,39 +79,39 @@ class Stepper:
         self._accumulation: Accumulation | None = None
         self._kept: Accumulation | None = None  # It outlasts a last batch of one piece.
         self._prepared_size = self._unread_batches = 0
-        self._pieces = [self._usual_trace()]
+        self._current = [self._usual_trace()]
         if optimizer is not None:
-            self._pieces[0].backward  # noqa: B018  Refuses a model with nothing to train.
+            self._current[0].backward  # noqa: B018  Refuses a model with nothing to train.
 
-    def run(self, batch: Batch, step: int) -> None:
-        if len(batch.rows) != self._prepared_size:
-            self._prepare(batch)
+    def run(self, rows: Array, step: int) -> None:
+        if len(rows) != self._prepared_size:
+            self._prepare(len(rows))
         self._unread_batches += 1
-        if self.optimizer and self._pieces[0].weights:
-            self._weigh(batch)
+        if self.optimizer and self._current[0].weights:
+            self._weigh(rows)
         if accumulation := self._accumulation:
             accumulation.begin()
         try:
-            for trace, graph, rows in zip(self._pieces, self._graphs, batch.pieces, strict=False):
+            for trace, graph, part in self._pieces:
                 if self._debug:
-                    self._run_checked(trace, graph, rows, step)
+                    self._run_checked(trace, graph, rows[part], step)
                 else:
-                    self.batches.run(graph, trace.inputs, rows)
+                    self.batches.run(graph, trace.inputs, rows[part])
         except BaseException:
             if accumulation:
                 accumulation.undo()
             raise
         if accumulation and not self._is_fused:
-            accumulation.step(sum(map(len, batch.pieces)) / len(batch.rows))
+            accumulation.step(sum(len(trace.inputs[0]) for trace, _, _ in self._pieces) / len(rows))
 
     def follow_changes(self) -> None:
         """To be called after the user's code has run, which may have changed the model."""
-        if not all(trace.watch.holds() for trace in set(self._pieces)):
+        if not all(trace.watch.holds() for trace in set(self._current)):
             self._prepared_size = 0
 
     def current_trace(self) -> Trace:
         """Traces only if the model has changed, as a trace may use up the user's random numbers."""
-        return self._pieces[0] if self._pieces[0].watch.is_current() else self._usual_trace()
+        return self._current[0] if self._current[0].watch.is_current() else self._usual_trace()
 
     @property
     def is_exchange_due(self) -> bool:
@@ -129,11 +129,14 @@ class Stepper:
     def metrics(self) -> Metrics:
         return metrics_of(self.totals, self.objective.has_accuracy)
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, size: int) -> None:
         """Chooses each piece's graph. All that stays the same from batch to batch is done here."""
-        size, is_split = len(batch.rows), self._world.size > 1 or len(batch.pieces) > 1
-        self._pieces = traces = [self._trace(len(rows), is_split) for rows in batch.pieces] or [self._usual_trace()]
-        self._graphs = [trace.backward if self.optimizer and trace.trained else trace.forward for trace in traces]
+        parts = self.batches.pieces(size)
+        is_split = self._world.size > 1 or len(parts) > 1
+        traces = [self._trace(part.stop - part.start, is_split) for part in parts]
+        graphs = [trace.backward if self.optimizer and trace.trained else trace.forward for trace in traces]
+        self._pieces = list(zip(traces, graphs, parts, strict=True))
+        self._current = traces = traces or [self._usual_trace()]
         self._prepared_size = 0 if any(trace.watch.is_volatile for trace in traces) else size
         self.objective.batch_size.set(size)
         if self.optimizer is None:
@@ -149,7 +152,7 @@ class Stepper:
         # The last piece's graph takes the step too, if it has all the gradients.
         self._is_fused = self._world.size == 1 and len(traces[-1].trained) == len(params)
         if self._is_fused and params:
-            self._graphs[-1] = traces[-1].update
+            self._pieces[-1] = traces[-1], traces[-1].update, parts[-1]
 
     def _usual_trace(self) -> Trace:
         """Even a rank that gets no samples has to know the model."""
@@ -170,13 +173,13 @@ class Stepper:
                 ) from error
             raise
 
-    def _weigh(self, batch: Batch) -> None:
+    def _weigh(self, rows: Array) -> None:
         """Weights that depend on the data are added up before any gradient is."""
         found: Sums = []
-        for index, (trace, rows) in enumerate(zip(self._pieces, batch.pieces, strict=False)):
+        for index, (trace, _, part) in enumerate(self._pieces):
             if trace.weights:
-                found = added(found, self.batches.preview(trace.weights, trace.inputs, rows, index))
-        indices = [index for index, share in enumerate(self._pieces[0].shares) if not share.weight_per_sample]
+                found = added(found, self.batches.preview(trace.weights, trace.inputs, rows[part], index))
+        indices = [index for index, share in enumerate(self._current[0].shares) if not share.weight_per_sample]
         for index, weight in zip(indices, self._world.reduce(found, added), strict=False):
             self.scales[index].set(1 / (weight or 1))
 

@@ -43,10 +43,6 @@ class World:
         """Every rank's value, on every rank."""
         return self._communicator.allgather(value) if self.size > 1 else [value]
 
-    def barrier(self) -> None:
-        if self.size > 1:
-            self._communicator.Barrier()
-
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
         try:

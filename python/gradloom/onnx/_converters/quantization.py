@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
 from .._values import UnsupportedError, Value, chosen_dtype
-from .registry import Call, Fixed, along, axis_of, converts
+from .registry import Call, Fixed, along, axis_of, converts, formulas
 from .windows import Window, conv
 
 Zero = Value | None
@@ -41,9 +40,7 @@ def _spread(factors: Tensor, x: Value, axis: int, block_size: int = 0) -> Tensor
 
 
 @converts("DequantizeLinear")
-def dequantize(
-    call: Call, x: Value, scale: Fixed, zero: Value | None = None, *, blocks: Blocks, output_dtype: int = 0
-) -> Tensor:
+def dequantize(call: Call, x: Value, scale: Fixed, zero: Zero = None, *, blocks: Blocks, output_dtype: int = 0) -> Any:
     y = _centered(call, x, zero, *blocks) * _spread(scale, x, *blocks)
     return y.astype(chosen_dtype(output_dtype, scale.dtype))
 
@@ -75,59 +72,30 @@ def _exact_sum(count: int, terms_each: int, product: Callable[[slice], Tensor]) 
     return sum(parts[1:], parts[0])
 
 
-def _requantized(x: Tensor, zero: Tensor) -> Tensor:
-    return gl.clip(gl.round(x) + zero, 0, 255).astype(zero.dtype)
-
-
 @converts("MatMulInteger")
-def integer_matmul(call: Call, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Tensor:
+def integer_matmul(call: Call, a: Value, b: Value, a_zero: Zero = None, b_zero: Zero = None) -> Tensor:
     left, right = _centered(call, a, a_zero, -2), _centered(call, b, b_zero, -1)
     return _exact_sum(a.shape[-1], 1, lambda part: left[..., part] @ along(right, max(b.ndim - 2, 0), part))
 
 
-@converts("QLinearMatMul")
-def quantized_matmul(
-    call: Call,
-    a: Value,
-    a_scale: Fixed,
-    a_zero: Value,
-    b: Value,
-    b_scale: Fixed,
-    b_zero: Value,
-    scale: Fixed,
-    zero: Tensor,
-) -> Tensor:
-    factor = _spread(a_scale, a, -2).astype("float32") * b_scale / scale
-    return _requantized(integer_matmul(call, a, b, a_zero, b_zero) * factor, zero)
-
-
 @converts("ConvInteger")
-def integer_conv(
-    call: Call, x: Value, w: Value, x_zero: Zero = None, w_zero: Zero = None, *, window: Window, group: int = 1
-) -> Tensor:
+def integer_conv(call: Call, x: Value, w: Value, x_zero: Zero = None, w_zero: Zero = None, *, window: Window) -> Tensor:
     images, filters = _centered(call, x, x_zero, 1), _centered(call, w, w_zero, 0)
-    groups = images.reshape(len(images), -1, w.shape[1], x.shape[2:])
-    convolve = partial(conv, window=window, group=group)
-    taps = math.prod(w.shape[2:])
-    return _exact_sum(w.shape[1], taps, lambda part: convolve(gl.flatten(groups[:, :, part], 1, 2), filters[:, part]))
+    groups, taps = images.reshape(len(images), -1, w.shape[1], x.shape[2:]), math.prod(w.shape[2:])
+    return _exact_sum(
+        w.shape[1], taps, lambda part: conv(gl.flatten(groups[:, :, part], 1, 2), filters[:, part], window=window)
+    )
 
 
-@converts("QLinearConv")
-def quantized_conv(
-    call: Call,
-    x: Value,
-    x_scale: Fixed,
-    x_zero: Value,
-    weight: Value,
-    weight_scale: Fixed,
-    weight_zero: Value,
-    scale: Fixed,
-    zero: Tensor,
-    bias: Tensor | None = None,
-    *,
-    window: Window,
-    group: int = 1,
-) -> Tensor:
-    y = integer_conv(call, x, weight, x_zero, weight_zero, window=window, group=group)
-    y = y if bias is None else y + _spread(bias, y, 1)
-    return _requantized(y * _spread(x_scale * weight_scale / scale, y, 1), zero)
+def requantized_product(call: Call, *inputs: Any, window: Window) -> Tensor:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    if call.node.op == "QLinearMatMul":
+        y = integer_matmul(call, x, w, x_zero, w_zero)
+        factor = _spread(x_scale, x, -2).astype("float32") * w_scale / scale
+    else:
+        y = integer_conv(call, x, w, x_zero, w_zero, window=window)
+        y, factor = y + _spread(bias[0], y, 1) if bias else y, _spread(x_scale * w_scale / scale, y, 1)
+    return gl.clip(gl.round(y * factor) + zero, 0, 255).astype(zero.dtype)
+
+
+formulas(*(Value, Fixed, Value) * 2, Fixed, Tensor, QLinearConv=requantized_product, QLinearMatMul=requantized_product)

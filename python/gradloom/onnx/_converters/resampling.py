@@ -25,6 +25,8 @@ Transformation = Literal[
     "tf_crop_and_resize",
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Sampling = Literal["linear", "bilinear", "nearest", "cubic", "bicubic"]
+Outside = Literal["zeros", "border", "reflection"]
 _MAX_RESIZED = 2**24
 _DECIMALS = 8  # Up to that size, enough to tell positions apart and few enough to drop float64's rounding.
 
@@ -149,12 +151,7 @@ def affine_grid(theta: Wide, size: Ints, *, align_corners: int = 0) -> Tensor:
 
 @converts("GridSample")
 def grid_sample(
-    x: Wide,
-    grid: Tensor,
-    *,
-    align_corners: int = 0,
-    mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
-    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+    x: Wide, grid: Tensor, *, align_corners: int = 0, mode: Sampling = "linear", padding_mode: Outside = "zeros"
 ) -> Tensor:
     sizes, points = x.shape[2:], gl.flatten(grid.astype("float32"), 1, -2)
     if grid.shape[-1] != len(sizes):
@@ -248,10 +245,9 @@ def deformable_conv(
     mask: Tensor | None = None,
     *,
     window: Window,
-    group: int = 1,
     offset_group: int = 1,
 ) -> Tensor:
-    kernel, sizes, counts = weight.shape[2:], x.shape[2:], offsets.shape[2:]
+    kernel, sizes, counts, group = weight.shape[2:], x.shape[2:], offsets.shape[2:], window.group
     rank, taps, area, sets = len(sizes), math.prod(kernel), math.prod(counts), len(x) * offset_group
     shifts, positions = offsets.astype("float32").reshape(sets, taps, rank, area), []
     for axis, slide in enumerate(window.slides(sizes, kernel)):

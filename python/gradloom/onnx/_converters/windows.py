@@ -1,8 +1,8 @@
 """Convolution and pooling. Three spatial axes are built from gradloom's two."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,11 +34,15 @@ class Slide(NamedTuple):
 
 
 class Window(NamedTuple):
+    """An op's schema refuses the attributes that do not apply to it."""
+
     kernel_shape: Ints = ()
     strides: Ints = ()
     dilations: Ints = ()
     pads: Ints = ()
     auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
+    group: int = 1
+    ceil_mode: int = 0
 
     def slides(self, sizes: Ints, kernel: Ints = ()) -> list[Slide]:
         if kernel and self.kernel_shape and tuple(kernel) != tuple(self.kernel_shape):
@@ -74,8 +78,8 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, slides: list[Slide
 
 
 @converts("Conv")
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: Window, group: int = 1) -> Tensor:
-    return _convolve(x, weight, bias, window.slides(x.shape[2:], weight.shape[2:]), group)
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: Window) -> Tensor:
+    return _convolve(x, weight, bias, window.slides(x.shape[2:], weight.shape[2:]), window.group)
 
 
 def _spread(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tensor:
@@ -95,16 +99,9 @@ def _spread(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tens
 
 @converts("ConvTranspose")
 def conv_transpose(
-    x: Wide,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    window: Window,
-    group: int = 1,
-    output_padding: Ints = (),
-    output_shape: Ints = (),
+    x: Wide, w: Tensor, b: Tensor | None = None, *, window: Window, output_padding: Ints = (), output_shape: Ints = ()
 ) -> Tensor:
-    slides, added = window._replace(auto_pad="NOTSET").slides(x.shape[2:], weight.shape[2:]), [(0, 0), (0, 0)]
+    slides, added = window._replace(auto_pad="NOTSET").slides(x.shape[2:], w.shape[2:]), [(0, 0), (0, 0)]
     for axis, (size, slide) in enumerate(zip(x.shape[2:], slides, strict=True)):
         extra, (before, after) = output_padding[axis] if output_padding else 0, slide.padding
         if output_shape or window.auto_pad.startswith("SAME"):
@@ -113,8 +110,8 @@ def conv_transpose(
             before, after = window.halves(total) if total >= 0 else (0, total)
         slides[axis] = slide._replace(padding=(before, max(after - extra, 0)))
         added.append((0, max(extra - after, 0)))
-    y = gl.pad(_spread(x, weight, slides, group), added)
-    return y if bias is None else y + bias.reshape(-1, [1] * len(slides))
+    y = gl.pad(_spread(x, w, slides, window.group), added)
+    return y if b is None else y + b.reshape(-1, [1] * len(slides))
 
 
 def _pool(x: Tensor, slides: list[Slide], pool2d: Callable[..., Tensor]) -> Tensor:
@@ -140,9 +137,9 @@ def _taps(sizes: Ints, slides: list[Slide], counts: Ints) -> Array:
 
 
 @converts("MaxPool")
-def max_pool(call: Call, x: Tensor, *, window: Window, ceil_mode: int = 0, storage_order: Literal[0, 1] = 0) -> Any:
+def max_pool(call: Call, x: Tensor, *, window: Window, storage_order: Literal[0, 1] = 0) -> Any:
     slides = window.slides(sizes := x.shape[2:])
-    y = _pool(x, slides, functools.partial(gl.max_pool2d, ceil_mode=bool(ceil_mode)))
+    y = _pool(x, slides, partial(gl.max_pool2d, ceil_mode=bool(window.ceil_mode)))
     if not call.wants(1):
         return y
     taps, area = _taps(sizes, slides, y.shape[2:]), math.prod(sizes)
@@ -163,14 +160,14 @@ def _average_pool_problem(node: Node) -> str | None:
 
 
 @converts("AveragePool", check=_average_pool_problem)
-def average_pool(x: Tensor, *, window: Window, ceil_mode: int = 0, count_include_pad: int = 0) -> Tensor:
-    pool = functools.partial(gl.avg_pool2d, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad))
+def average_pool(x: Tensor, *, window: Window, count_include_pad: int = 0) -> Tensor:
+    pool = partial(gl.avg_pool2d, ceil_mode=bool(window.ceil_mode), count_include_pad=bool(count_include_pad))
     return _pool(x, window.slides(x.shape[2:]), pool)
 
 
 @converts("LpPool")
-def lp_pool(x: Wide, *, window: Window, ceil_mode: int = 0, p: int = 2) -> Tensor:
-    counts = average_pool(x, window=window, ceil_mode=ceil_mode).shape[2:]
+def lp_pool(x: Wide, *, window: Window, p: int = 2) -> Tensor:
+    counts = average_pool(x, window=window).shape[2:]
     taps = _taps(x.shape[2:], window.slides(x.shape[2:]), counts)
     return norm(gl.where(taps < 0, 0, gl.take(gl.flatten(x, 2), taps, 2)), [3], p).reshape(x.shape[:2], counts)
 
