@@ -14,10 +14,10 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from gradloom._cuda import executable, products, tiling
-from gradloom._cuda.driver import Call, Node
-from gradloom._cuda.jobs import Lowering
-from gradloom._cuda.steps import Step
+from gradloom._core import KernelStep
+from gradloom._cuda import lower, products, tiling
+from gradloom._cuda.jobs import Job, Lowering
+from gradloom._cuda.schedule import Launch
 
 from . import gradloom_side
 from .workloads import WORKLOADS
@@ -25,8 +25,10 @@ from .workloads import WORKLOADS
 REPEATS = 20
 
 
-def microseconds(device: Any, calls: Sequence[Call]) -> float:
-    graph, times = device.driver.capture([Node(call, 0, ()) for call in calls] * REPEATS), []
+def microseconds(device: Any, jobs: Sequence[Job], addresses: Sequence[int]) -> float:
+    launches = [Launch([job]) for job in jobs]
+    device.driver.launch(launches, addresses)
+    graph, times = device.driver.capture(launches * REPEATS, addresses), []
     for _ in range(4):
         start = time.perf_counter()
         device.driver.replay(graph)
@@ -47,16 +49,16 @@ def shortlist(device: Any, problem: tiling.Problem, count: int) -> list[tiling.T
     return chosen[:count]
 
 
-def sweep(device: Any, step: Step, count: int) -> dict[str, Any]:
-    problem, lowering = products.implicit_product(step).problem, Lowering(device.driver.hardware, False, device.fault)
+def sweep(device: Any, step: KernelStep, buffers: Sequence[int], count: int) -> dict[str, Any]:
+    problem, lowering = products.implicit_gemm(step)[1], Lowering(device.driver.hardware, False)
     tilings = shortlist(device, problem, count)
-    jobs = [products.implicit_jobs(step, lowering, tiles) for tiles in tilings]
-    scratch = device.driver.allocate(lowering.scratch_bytes)
-    calls = iter(executable.calls_for([[job] for some in jobs for job in some], device.driver, scratch))
-    times = [microseconds(device, [next(calls) for _ in some]) for some in jobs]
-    result = {"kernel": step.kernel, "problem": problem, "times": list(zip(tilings, times, strict=True))}
+    jobs = [products.product_jobs(step, lowering, tiles) for tiles in tilings]
+    scratch = device.scratch(lowering.scratch_bytes)
+    addresses = [*buffers, scratch.address, device.fault.ptr]
+    times = [microseconds(device, some, addresses) for some in jobs]
+    result: dict[str, Any] = {"kernel": step.op, "problem": problem, "times": list(zip(tilings, times, strict=True))}
     if products.suits_cublas(step):
-        result["cublas"] = microseconds(device, [products.cublas_call(step, device.tf32)])
+        result["cublas"] = microseconds(device, [products.cublas_job(step, device.tf32)], addresses)
     return result
 
 
@@ -71,12 +73,13 @@ def main() -> None:
         side = gradloom_side.build(replace(WORKLOADS[name], fast_math=arguments.tf32), "cuda")
         device = next(iter(side.feeds)).context._device
         side.load_weights()
-        with mock.patch.object(executable, "jobs_of", wraps=executable.jobs_of) as spy:  # type: ignore[attr-defined]
+        with mock.patch.object(device, "prepare", wraps=device.prepare) as spy:
             side.step()
-        for step in (call.args[0] for call in spy.call_args_list):
-            is_product = step.kernel == "matmul" or step.kernel.startswith("conv")
-            if is_product and (problem := products.implicit_product(step).problem) not in losses:
-                result = sweep(device, step, arguments.count)
+        _, steps, buffers = spy.call_args.args
+        for step in steps:
+            is_product = isinstance(step, KernelStep) and lower.KERNELS[step.op] is products.product_jobs
+            if is_product and (problem := products.implicit_gemm(step)[1]) not in losses:
+                result = sweep(device, step, buffers, arguments.count)
                 print(json.dumps({"workload": name, **result}), flush=True)
                 losses[problem] = result["times"][0][1] / min(taken for _, taken in result["times"])
     print(json.dumps({"chosen over best": statistics.geometric_mean(losses.values())}))

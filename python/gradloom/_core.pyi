@@ -44,6 +44,130 @@ class ArrayView:
     @property
     def shape(self) -> list[int]: ...
 
+class Operand:
+    """
+    A strided view of a numbered buffer. Strides count elements.
+    """
+    def __init__(self, buffer: int, offset: int, dtype: str, shape: collections.abc.Sequence[int]) -> None: ...
+    def __reduce__(self) -> str: ...
+    def as_tile(self) -> Operand: ...
+    def has_packs(self, width: int, axis: int = -1) -> bool:
+        """
+        Whether it consists of aligned packs of `width` elements along `axis`.
+        """
+    def is_aligned(self, width: int) -> bool:
+        """
+        Whether a pack of `width` elements may be loaded from its start.
+        """
+    def viewed(
+        self, shape: collections.abc.Sequence[int], strides: collections.abc.Sequence[int] | None = None
+    ) -> Operand: ...
+    @property
+    def buffer(self) -> int: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def is_leaf(self) -> bool: ...
+    @property
+    def is_tile(self) -> bool:
+        """
+        Whether it is a product's result as its epilogue gets it, which is never stored.
+        """
+    @property
+    def offset(self) -> int:
+        """
+        The bytes from its buffer's start to its first element.
+        """
+    @property
+    def reach(self) -> int:
+        """
+        A bound on the indices and offsets of its elements.
+        """
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def span(self) -> tuple[int, int]:
+        """
+        The bytes of its buffer that it touches lie from the first up to the second.
+        """
+    @property
+    def strides(self) -> list[int]: ...
+
+class Instruction:
+    """
+    Instruction i of a map defines value i.
+    """
+    def __reduce__(self) -> str: ...
+    def source(self, operands: str) -> str:
+        """
+        A C expression over a, b and c, or nothing for a conversion.
+        """
+    @property
+    def args(self) -> list[int]: ...
+    @property
+    def constant(self) -> typing.Any: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def op(self) -> str: ...
+
+class Result:
+    """
+    What goes to one output of a map.
+    """
+    def __reduce__(self) -> str: ...
+    def combine(self, dtype: str) -> str:
+        """
+        A C expression over a and b.
+        """
+    def neutral(self, dtype: str) -> typing.Any: ...
+    @property
+    def reduces(self) -> bool: ...
+    @property
+    def value(self) -> int: ...
+
+class MapStep:
+    """
+    Code that runs at every index of one shape, with a result for each output.
+    """
+    @staticmethod
+    def copying(
+        inputs: collections.abc.Sequence[Operand],
+        outputs: collections.abc.Sequence[Operand],
+        like: collections.abc.Sequence[Result],
+    ) -> MapStep: ...
+    def __reduce__(self) -> str: ...
+    def over(self, inputs: collections.abc.Sequence[Operand], outputs: collections.abc.Sequence[Operand]) -> MapStep:
+        """
+        The same code over other operands.
+        """
+    @property
+    def code(self) -> list[Instruction]: ...
+    @property
+    def inputs(self) -> list[Operand]: ...
+    @property
+    def outputs(self) -> list[Operand]: ...
+    @property
+    def results(self) -> list[Result]: ...
+
+class KernelStep:
+    """
+    One op that the backend implements.
+    """
+    def __reduce__(self) -> str: ...
+    @property
+    def attrs(self) -> dict[typing.Any, typing.Any]: ...
+    @property
+    def epilogue(self) -> MapStep | None: ...
+    @property
+    def inputs(self) -> list[Operand]: ...
+    @property
+    def op(self) -> str: ...
+    @property
+    def outputs(self) -> list[Operand]: ...
+
 class Backend:
     def __reduce__(self) -> str: ...
     @property

@@ -1,11 +1,13 @@
 """What goes wrong, and what the user is told."""
 
+import contextlib
 import subprocess
 import sys
 
 import gradloom as gl
 import numpy as np
 import pytest
+from support.op_cases.harness import assert_close
 
 
 def test_a_bad_label_raises_at_the_next_read_and_stops_updates(gpu):
@@ -80,3 +82,39 @@ def test_a_machine_that_cannot_is_told_what_to_do(setup, advice):
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "['cpu', 'reference']\n"
     assert result.stderr.splitlines()[-1].startswith("RuntimeError") and advice in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("major", "advice"), [(12, "a newer"), (6, "an older")])
+def test_a_gpu_that_nvrtc_does_not_know(emulated_gpu, monkeypatch, major, advice):
+    from gradloom._cuda.driver import CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    from support.emulator import ATTRIBUTES
+
+    monkeypatch.setitem(ATTRIBUTES, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, major)
+    with pytest.raises(RuntimeError, match=f"sm_{major}0 GPU, which NVRTC 13.0 does not know: install {advice} NVRTC"):
+        gl.Context("cuda")
+
+
+def test_the_second_gpu_opens_nothing_on_the_first(emulated_gpu):
+    emulated_gpu.count = 2
+    x = gl.Context("cuda:1").state([1.0])
+    assert (x + 1).item() == 2 and emulated_gpu.opened == {1}
+    emulated_gpu.selection.device = 0  # As another library would.
+    assert (x + 1).item() == 2 and emulated_gpu.selection.device == 0
+
+
+def test_a_bad_label_among_queued_replays_changes_no_leaf(gpu):
+    """The steps queued behind it are skipped too, so training goes on as if none of them had been asked for."""
+
+    def train(backend, *rounds):
+        ctx = gl.Context(backend)
+        model, labels = gl.nn.Sequential(gl.nn.Linear(ctx, 2, 3), gl.nn.BatchNorm1d(ctx, 3)), ctx.input(4, "int64")
+        loss = gl.cross_entropy(model(ctx.random((4, 2)) + np.eye(4, 2, dtype="f")), labels)
+        update = ctx.graph().backward(loss).optimize(gl.optim.SGD(0.1, 0.9))
+        for first_labels in rounds:
+            for first in first_labels:
+                update.compute({labels: [first, 1, 2, 0]})
+            with pytest.raises(IndexError) if 3 in first_labels else contextlib.nullcontext():
+                model[0].weight.numpy()
+        return np.concatenate([np.ravel(leaf) for leaf in model.state_dict().values()], dtype="f")
+
+    assert_close(train("cuda", [0, 1], [2, 3, 0], [1]), train("reference", [0, 1, 2, 1]))

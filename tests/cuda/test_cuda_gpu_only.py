@@ -71,7 +71,7 @@ def test_an_export_makes_the_consumers_stream_wait(torch):
 def test_nccl_with_one_rank():
     ctx = gl.Context("cuda")
     tensor = ctx.state(np.arange(5.0))
-    ctx._device.all_reduce_group(0, 1, lambda value: value).sum(tensor)
+    ctx._device.all_reduce(0, 1, lambda value: value)(tensor)
     assert tensor.numpy().tolist() == [0, 1, 2, 3, 4]
 
 

@@ -6,6 +6,7 @@ The emulator holds each call that it stands in for to CuPy's signature. These te
 import ast
 import ctypes
 import functools
+import os
 import re
 from pathlib import Path
 
@@ -81,3 +82,14 @@ def test_the_cache_compiles_once_and_survives_damage(tmp_path, monkeypatch):
     damaged.write_bytes(damaged.read_bytes()[:-1])
     assert images() == [b"A", b"B"] and len(compiled) == 3
     assert images("2") == [b"A", b"B"] and len(compiled) == 5
+
+
+def test_the_cache_drops_what_has_gone_unused_for_longest(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compiler, "CACHE_BYTES", 2500)
+    compiled = []
+    for name in "abacab":
+        compiler.compile_all([name], "1", lambda text: compiled.append(text) or bytes(1000))
+        for path in compiler.cache_folder().iterdir():  # A minute passes.
+            os.utime(path, (0, path.stat().st_mtime - 60))
+    assert compiled == list("abcb") and len(list(compiler.cache_folder().iterdir())) == 2

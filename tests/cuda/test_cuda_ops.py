@@ -5,10 +5,11 @@ import zlib
 
 import gradloom as gl
 import pytest
-from support.op_cases import CASES, HALF_DTYPES, LAYOUTS, assert_same, run_case
+from support.op_cases import CASES, HALF_DTYPES, LAYOUTS, assert_same, limits, run_case, special_values
 
 SMALL = 6000  # Elements.
 PARTS = 8
+EDGES = {case.id for family in (special_values, limits) for case in family.cases()}  # These run at any size.
 
 
 def variations(case):
@@ -37,7 +38,7 @@ def failures_of(gpu, runs):
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_row(gpu, is_real, part):
-    runs = [(case, {}) for case in CASES[part::PARTS] if is_real or case.size < SMALL]
+    runs = [(case, {}) for case in CASES[part::PARTS] if is_real or case.size < SMALL or case.id in EDGES]
     assert not (failures := failures_of(gpu, runs)), "\n".join(failures)
 
 

@@ -1,64 +1,21 @@
 // The built-in backends, and the bridge to a backend that is written in Python.
 #include "gradloom/backends/cpu/cpu.h"
 #include "gradloom/backends/reference/reference.h"
-#include "gradloom/bindings/bindings.h"
-#include "gradloom/plan/plan.h"
+#include "gradloom/bindings/steps.h"
 
 namespace gradloom::bindings {
 namespace {
-
-using namespace py::literals;
-
-py::str source_of(const OpDef& op, DType operands) {
-  return py::cast(is_float(operands) ? op.formula.real_source : op.formula.integer_source);
-}
-
-// Without a plan, as when a pass asks a question, addresses are 0.
-py::list operands_to_python(const std::vector<Operand>& operands, const Plan* plan) {
-  py::list result;
-  for (const Operand& operand : operands) {
-    const bool is_stored = plan && plan->buffers[operand.buffer].place != Place::Tile;
-    result.append(py::dict("buffer"_a = operand.buffer,
-                           "address"_a = is_stored ? reinterpret_cast<uintptr_t>(plan->address_of(operand)) : 0,
-                           "is_leaf"_a = plan && plan->buffers[operand.buffer].place == Place::Leaf,
-                           "dtype"_a = operand.dtype, "shape"_a = operand.layout.shape,
-                           "strides"_a = operand.layout.strides));
-  }
-  return result;
-}
-
-py::dict instruction_to_python(const MapStep& map, const Instruction& instruction) {
-  const auto& [kind, dtype, args, op, constant] = instruction;
-  if (kind == Instruction::Kind::Load) return py::dict("op"_a = "load", "dtype"_a = dtype, "args"_a = args);
-  if (kind == Instruction::Kind::Constant)
-    return py::dict("op"_a = "constant", "dtype"_a = dtype, "args"_a = args,
-                    "value"_a = scalar_to_python(constant, dtype));
-  return py::dict("op"_a = op->name, "dtype"_a = dtype, "args"_a = args,
-                  "source"_a = source_of(*op, map.code[args.back()].dtype));
-}
-
-py::dict step_to_python(const Step& whole, const Plan* plan) {
-  const MapStep step = whole.as<MapStep>() ? *whole.as<MapStep>() : MapStep{*whole.computation()};
-  const KernelStep kernel = whole.as<KernelStep>() ? *whole.as<KernelStep>() : KernelStep();
-  const py::dict attrs = attrs_to_python(kernel.attrs, step.outputs[0].dtype);
-  py::list code, results;
-  for (const Instruction& instruction : step.code) code.append(instruction_to_python(step, instruction));
-  for (const auto& [value, combine, neutral] : step.results) {
-    const DType dtype = step.code[value].dtype;
-    results.append(combine ? py::dict("value"_a = value, "combine"_a = source_of(*combine, dtype),
-                                      "neutral"_a = scalar_to_python(neutral, dtype))
-                           : py::dict("value"_a = value));
-  }
-  return py::dict("kernel"_a = kernel.op ? kernel.op->name : "map", "label"_a = whole.label(), "attrs"_a = attrs,
-                  "inputs"_a = operands_to_python(step.inputs, plan),
-                  "outputs"_a = operands_to_python(step.outputs, plan), "code"_a = code, "results"_a = results,
-                  "epilogue"_a = kernel.epilogue ? py::object(step_to_python(*kernel.epilogue, plan)) : py::none());
-}
 
 py::list steps_to_python(const std::vector<Step>& steps, const Plan& plan) {
   py::list result;
   for (const Step& step : steps) result.append(step_to_python(step, &plan));
   return result;
+}
+
+std::vector<uintptr_t> addresses_of(const Plan& plan) {
+  std::vector<uintptr_t> addresses;
+  for (std::byte* address : plan.addresses) addresses.push_back(reinterpret_cast<uintptr_t>(address));
+  return addresses;
 }
 
 // Calls methods of a Python object from any thread.
@@ -100,10 +57,7 @@ class PythonExecutable final : public Executable, PythonPeer {
  public:
   PythonExecutable(py::object executable, const Plan& plan) : PythonPeer(std::move(executable)), plan_(plan) {}
 
-  void rebind() override {
-    const py::gil_scoped_acquire gil;
-    call("rebind", steps_to_python(plan_.setup, plan_), steps_to_python(plan_.steps, plan_));
-  }
+  void rebind() override { call("rebind", addresses_of(plan_)); }
   void run_setup(std::span<const int> steps) override { call("run_setup", std::vector(steps.begin(), steps.end())); }
   void run() override { call("run"); }
   std::vector<double> profile() override { return call<std::vector<double>>("profile"); }
@@ -117,6 +71,7 @@ class PythonBackend final : public Backend, PythonPeer {
   explicit PythonBackend(py::object backend)
       : PythonPeer(std::move(backend)), name_(object().attr("name").cast<std::string>()) {
     target_.arena_slack = object().attr("arena_slack").cast<int64_t>();
+    target_.has_kernel = [this](const OpDef& op) { return call<bool>("has_kernel", op.name); };
     target_.takes_epilogue = [this](const KernelStep& step) {
       const py::gil_scoped_acquire gil;
       return call<bool>("takes_epilogue", step_to_python(step, nullptr));
@@ -133,8 +88,8 @@ class PythonBackend final : public Backend, PythonPeer {
 
   std::unique_ptr<Executable> prepare(const Plan& plan) override {
     const py::gil_scoped_acquire gil;
-    return std::make_unique<PythonExecutable>(
-        call<py::object>("prepare", steps_to_python(plan.setup, plan), steps_to_python(plan.steps, plan)), plan);
+    const py::list setup = steps_to_python(plan.setup, plan), steps = steps_to_python(plan.steps, plan);
+    return std::make_unique<PythonExecutable>(call<py::object>("prepare", setup, steps, addresses_of(plan)), plan);
   }
 
  private:
@@ -154,6 +109,7 @@ py::object buffer_to_python(const Buffer& buffer) {
 }
 
 void bind_backends(py::module_& module) {
+  bind_steps(module);
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend").def_property_readonly("name", &Backend::name);
   module.def("reference_backend", make_reference_backend);
   module.def("cpu_backend", [](int threads, bool fast_math) { return make_cpu_backend({threads, fast_math}); });

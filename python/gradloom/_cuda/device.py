@@ -1,91 +1,136 @@
-"""The object that the core sees as a backend: one for each context."""
+"""What the core sees of the backend: a device for each context, with its buffers and executables."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .driver import Driver, Memory, Transfer
-from .executable import Executable
-from .lower import INDEX_FAULTS
+from .._core import KernelStep, MapStep
+from .driver import Driver, Transfer
+from .jobs import FAULT, Lowering, power_of_two_from
+from .lower import INDEX_FAULTS, KERNELS, jobs_of
 from .products import suits_cublas
-from .steps import Operand, parse_step
+from .schedule import Launch, schedule
+
+Steps = Sequence[MapStep | KernelStep]
 
 
 class Buffer:
-    """Device memory. `source` and `destination` are addresses on the host."""
+    """Device memory, which lasts as long as `owner`. `source` and `destination` are addresses on the host."""
 
-    def __init__(self, device: Device, memory: Memory) -> None:
-        self._device = device
-        self.memory = memory
-        self.address = memory.address
+    def __init__(self, device: Device, address: int, size: int, owner: object) -> None:
+        self._device, self.address, self.size, self._owner = device, address, size, owner
 
     def write(self, offset: int, source: int, size: int) -> None:
-        self._device.driver.upload(Transfer(source, self.address + offset, size))
+        self._device.driver.upload(source, self.address + offset, size)
 
     def read(self, offset: int, destination: int, size: int) -> None:
-        self._device.synchronize(Transfer(destination, self.address + offset, size))
+        self._device.download(self.address + offset, destination, size)
 
     def clear(self) -> None:
-        self._device.driver.zero(self.memory)
-
-
-class AllReduceGroup:
-    def __init__(self, driver: Driver, communicator: object) -> None:
-        self._driver = driver
-        self._communicator = communicator
-
-    def sum(self, tensor: Any) -> None:
-        """Replaces a float32 leaf with its sum over all ranks, without waiting for the host."""
-        if tensor.dtype != "float32":
-            raise TypeError(f"only float32 tensors are summed over ranks, not {tensor!r}")
-        self._driver.all_reduce(self._communicator, tensor._handle.share()[1], math.prod(tensor.shape))
+        self._device.driver.zero(self.address, self.size)
 
 
 class Device:
     # A dead buffer's memory rests until this many more bytes have died, or independent steps would wait for each other.
     arena_slack = 32 << 20
+    captures = True
+    may_have_fault = False
 
     def __init__(self, driver: Driver, fast_math: bool) -> None:
-        self.driver = driver
-        self.index = driver.index
-        self.name = f"cuda:{driver.index}"
+        self.driver, self.index, self.name = driver, driver.index, f"cuda:{driver.index}"
         self.tf32 = fast_math and driver.hardware.capability >= 80
-        self.captures = True
-        # Where kernels report a bad index, as (kind, index, size).
-        self._fault_memory = driver.allocate(24)
-        self.fault = Operand(self._fault_memory.address, "int64", (3,), (1,))
-        self.may_have_fault = False
+        self.fault = driver.allocate(FAULT.span[1])
+        self._scratches: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    def has_kernel(self, op: str) -> bool:
+        return op in KERNELS
+
+    def takes_epilogue(self, step: KernelStep) -> bool:
+        return not suits_cublas(step)
+
+    def prepare(self, setup: Steps, steps: Steps, addresses: list[int]) -> Executable:
+        return Executable(self, setup, steps, addresses)
 
     def allocate(self, size: int) -> Buffer:
-        return Buffer(self, self.driver.allocate(size))
+        memory = self.driver.allocate(size)
+        return Buffer(self, memory.ptr, size, memory)
 
-    def takes_epilogue(self, step: dict[str, Any]) -> bool:
-        return not suits_cublas(parse_step(step))
+    def scratch(self, size: int) -> Buffer:
+        """Runs take turns, so executables share one block for each power of two. None of them ever has to move."""
+        size = power_of_two_from(size)
+        return self._scratches.get(size) or self._scratches.setdefault(size, self.allocate(size))
 
-    def prepare(self, setup: list[dict[str, Any]], steps: list[dict[str, Any]]) -> Executable:
-        return Executable(self, [parse_step(step) for step in setup], [parse_step(step) for step in steps])
+    def borrow(self, address: int, size: int, owner: object) -> Buffer:
+        """The producer may reuse the memory once `owner` is dropped, so our work on it must have ended by then."""
+        buffer = Buffer(self, address, size, owner)
+        weakref.finalize(buffer, lambda wait, kept: wait(), self.driver.wait, owner).atexit = False
+        return buffer
+
+    def download(self, source: int, destination: int, size: int) -> None:
+        self.synchronize((destination, source, size))
 
     def synchronize(self, *downloads: Transfer) -> None:
         """Waits for the device, and raises IndexError if it has met a bad index since the last wait."""
-        report = (ctypes.c_int64 * 3)()
+        report = (ctypes.c_int64 * FAULT.count)()
         if self.may_have_fault:
-            downloads = (Transfer(ctypes.addressof(report), self.fault.address, ctypes.sizeof(report)), *downloads)
+            downloads = ((ctypes.addressof(report), self.fault.ptr, ctypes.sizeof(report)), *downloads)
         self.driver.download(downloads)
         self.may_have_fault = False
         kind, index, size = report
         if kind:
-            self.driver.zero(self._fault_memory)
+            self.driver.zero(self.fault.ptr, ctypes.sizeof(report))
             raise IndexError(list(INDEX_FAULTS.values())[kind - 1].format(index, size))
 
-    def borrow(self, address: int, size: int, owner: object) -> Buffer:
-        return Buffer(self, self.driver.borrow(address, size, owner))
+    def all_reduce(self, rank: int, size: int, broadcast: Callable[[Any], Any]) -> Callable[[Any], None]:
+        """A function that replaces a float32 leaf with its sum over all ranks, without waiting for the host.
+        `broadcast` gives every rank the object that rank 0 passes it."""
+        communicator = self.driver.communicator(rank, size, broadcast)
+        return lambda leaf: self.driver.all_reduce(communicator, leaf._handle.share()[1], math.prod(leaf.shape))
 
-    def download(self, source: int, destination: int, size: int) -> None:
-        self.synchronize(Transfer(destination, source, size))
 
-    def all_reduce_group(self, rank: int, size: int, broadcast: Callable[[Any], Any]) -> AllReduceGroup:
-        """`broadcast` gives every rank the object that rank 0 passes it."""
-        return AllReduceGroup(self.driver, self.driver.communicator(rank, size, broadcast))
+class Executable:
+    """The first run launches its kernels one by one, which warms cuBLAS up and is all that most graphs built for
+    `numpy()` ever need. The second captures a CUDA graph, and every run from then on replays it."""
+
+    def __init__(self, device: Device, setup: Steps, steps: Steps, addresses: list[int]) -> None:
+        self._device, self._driver, self._has_run = device, device.driver, False
+        lowering = Lowering(device.driver.hardware, device.tf32)
+        # Any subset of the setup may have to run again, so its jobs share no launches.
+        self._setup = [[Launch([job]) for job in jobs_of(step, lowering)] for step in setup]
+        self._jobs = [jobs_of(step, lowering) for step in steps]
+        self._scratch = device.scratch(lowering.scratch_bytes)
+        self.rebind(addresses)
+        self._launches = schedule([job for jobs in self._jobs for job in jobs], self._addresses)
+        self._may_fail = any(launch.may_fail for launch in self._launches)
+
+    def rebind(self, addresses: list[int]) -> None:
+        """The kernels take addresses as arguments, so only a captured graph is out of date."""
+        self._addresses = [*addresses, self._scratch.address, self._device.fault.ptr]  # See SCRATCH and FAULT.
+        self._graph: object = None
+
+    def run_setup(self, steps: list[int]) -> None:
+        launches = [launch for step in steps for launch in self._setup[step]]
+        self._driver.launch(launches, self._addresses)
+        if any(launch.may_fail for launch in launches):  # Its results are kept, so it must not fail later and once.
+            self._device.may_have_fault = True
+            self._device.synchronize()
+
+    def run(self) -> None:
+        self._device.may_have_fault |= self._may_fail
+        if self._has_run and self._device.captures and len(self._launches) > 1:
+            self._graph = self._graph or self._driver.capture(self._launches, self._addresses)
+            self._driver.replay(self._graph)
+        else:
+            self._driver.launch(self._launches, self._addresses)
+        self._has_run = True
+
+    def profile(self) -> list[float]:
+        """Runs each step by itself."""
+        self._device.may_have_fault |= self._may_fail
+        seconds = self._driver.time([[Launch([job]) for job in jobs] for jobs in self._jobs], self._addresses)
+        self._device.synchronize()
+        return seconds

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, c_float, c_int, c_longlong, c_size_t, c_void_p
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any
 
 from .compiler import compile_all
-from .jobs import THREADS, Gemm, Hardware, Source
-from .schedule import LANES
+from .jobs import THREADS, Hardware, Source, kernel_source
+from .schedule import STREAMS, Launch
 
 try:
     import cupy
@@ -46,36 +46,7 @@ CUBLAS_SIGNATURES: dict[str, list[Any]] = {
     "cublasSgemm_v2": [*_SIZES, *_SCALAR, *_MATRIX, *_MATRIX, *_SCALAR, *_MATRIX],
     "cublasSgemmStridedBatched": [*_SIZES, *_SCALAR, *_MATRICES, *_MATRICES, *_SCALAR, *_MATRICES, c_int],
 }
-
-
-class Memory(NamedTuple):
-    address: int
-    size: int
-    pointer: Any  # What keeps the memory alive.
-
-
-class Transfer(NamedTuple):
-    host: int
-    device: int
-    size: int
-
-
-class KernelCall:
-    def __init__(self, function: int, blocks: int, shared_bytes: int, addresses: Sequence[int]) -> None:
-        self.function, self.blocks, self.shared_bytes = function, blocks, shared_bytes
-        self._argument = (c_void_p * len(addresses))(*addresses)
-        self.arguments = c_void_p(ctypes.addressof(self._argument))
-
-
-Call = KernelCall | Gemm
-
-
-class Node(NamedTuple):
-    """A call in a graph. It follows the earlier nodes of its lane, and the nodes that `waits` lists."""
-
-    call: Call
-    lane: int
-    waits: Sequence[int]
+Transfer = tuple[int, int, int]  # The host's address, the device's, and the bytes.
 
 
 def device_count() -> int:
@@ -134,38 +105,20 @@ class Cublas:
         if status:
             raise RuntimeError(f"{name} failed with status {status}")
 
-    def multiply(self, gemm: Gemm, stream: int, workspace: Memory) -> None:
+    def multiply(self, sizes: dict[str, int], addresses: Sequence[int], stream: int, workspace: int) -> None:
+        """c = op(a) op(b). `sizes` has the names of cuBLAS's own parameters."""
         self._call("cublasSetStream_v2", self._handle, stream)  # This resets the workspace, so it comes first.
-        self._call("cublasSetWorkspace_v2", self._handle, workspace.address, workspace.size)
-        self._call("cublasSetMathMode", self._handle, CUBLAS_TF32_TENSOR_OP_MATH if gemm.tf32 else CUBLAS_DEFAULT_MATH)
-        operations = (CUBLAS_OP_T if transposed else CUBLAS_OP_N for transposed in gemm.transposed)
-        head, zero = (self._handle, *operations, gemm.m, gemm.n, gemm.k, c_float(1)), c_float(0)
-        a, b, c = zip(gemm.addresses, gemm.leading, gemm.batch_strides, strict=True)
-        if gemm.batches == 1:
+        self._call("cublasSetWorkspace_v2", self._handle, workspace, WORKSPACE_BYTES)
+        self._call(
+            "cublasSetMathMode", self._handle, CUBLAS_TF32_TENSOR_OP_MATH if sizes["tf32"] else CUBLAS_DEFAULT_MATH
+        )
+        operations = (CUBLAS_OP_T if sizes[name] else CUBLAS_OP_N for name in ("transa", "transb"))
+        head, zero = (self._handle, *operations, sizes["m"], sizes["n"], sizes["k"], c_float(1)), c_float(0)
+        a, b, c = ((at, sizes[f"ld{x}"], sizes[f"stride{x}"]) for x, at in zip("abc", addresses, strict=True))
+        if sizes["batches"] == 1:
             self._call("cublasSgemm_v2", *head, *a[:2], *b[:2], zero, *c[:2])
         else:
-            self._call("cublasSgemmStridedBatched", *head, *a, *b, zero, *c, gemm.batches)
-
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
-
-def _on_device(method: Callable[Concatenate[Driver, _P], _R]) -> Callable[Concatenate[Driver, _P], _R]:
-    """Runs the method alone, with its GPU as the thread's current one, and then restores the caller's."""
-
-    @functools.wraps(method)
-    def wrapper(self: Driver, /, *arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        with self._lock:
-            previous = runtime.getDevice()
-            runtime.setDevice(self.index)
-            try:
-                return method(self, *arguments, **keywords)
-            finally:
-                if previous != self.index:
-                    runtime.setDevice(previous)
-
-    return wrapper
+            self._call("cublasSgemmStridedBatched", *head, *a, *b, zero, *c, sizes["batches"])
 
 
 class Driver:
@@ -185,179 +138,182 @@ class Driver:
             )
         )
         self.hardware = Hardware(10 * major + minor, multiprocessors, shared_bytes)
+        if self.hardware.capability not in (known := nvrtc.getSupportedArchs()):
+            age = "an older" if self.hardware.capability < min(known) else "a newer"
+            raise RuntimeError(
+                f"cuda:{index} is an sm_{major}{minor} GPU, which NVRTC {'.'.join(map(str, nvrtc.getVersion()))} does "
+                f"not know: install {age} NVRTC and the CuPy for its version of CUDA, or use the cpu backend"
+            )
         self._lock = threading.RLock()
         self._functions: dict[Source, int] = {}
-        self._cublas: Cublas | None = None
-        self._workspaces: dict[int, Memory] = {}
-        self._open()
-
-    @_on_device
-    def _open(self) -> None:
-        # A blocking stream keeps in order with the default one, where PyTorch and CuPy use memory that we share.
-        self._stream = cupy.cuda.Stream(non_blocking=False)
-        self._lanes = [cupy.cuda.Stream(non_blocking=True) for _ in range(LANES)]
-        self._staging = runtime.hostAlloc((STAGING_SLOTS + 1) * STAGING_BYTES, runtime.hostAllocPortable)
-        events = [cupy.cuda.Event(disable_timing=True) for _ in range(STAGING_SLOTS)]
+        self._cublas = functools.cache(Cublas)
+        self._workspace = functools.cache(lambda stream: self.allocate(WORKSPACE_BYTES))
+        with self._current():
+            # A blocking stream keeps in order with the default one, where PyTorch and CuPy use memory that we share.
+            self._stream = cupy.cuda.Stream(non_blocking=False)
+            self._capturing = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+            self._staging = runtime.hostAlloc((STAGING_SLOTS + 1) * STAGING_BYTES, runtime.hostAllocPortable)
+            events = [cupy.cuda.Event(disable_timing=True) for _ in range(STAGING_SLOTS)]
         self._slots = itertools.cycle(enumerate(events, 1))  # Slot 0 is for downloads.
 
-    @_on_device
-    def allocate(self, size: int) -> Memory:
-        """Zeros, from CuPy's pool."""
-        try:
-            with self._stream:
-                pointer = cupy.cuda.alloc(max(size, 1))
-        except cupy.cuda.memory.OutOfMemoryError:
-            free, total = runtime.memGetInfo()
-            raise MemoryError(
-                f"cuda:{self.index} cannot allocate {size} bytes, with {free} of {total} free: "
-                "use a smaller batch or model, or close other contexts"
-            ) from None
-        memory = Memory(pointer.ptr, size, pointer)
-        self.zero(memory)
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Locks the driver and makes its GPU the thread's current one. Selecting a GPU opens a CUDA context on it, so
+        a thread that had none does not go back to its default, GPU 0."""
+        with self._lock:
+            previous = runtime.getDevice() if driver.ctxGetCurrent() else self.index
+            runtime.setDevice(self.index)
+            try:
+                yield
+            finally:
+                if previous != self.index:
+                    runtime.setDevice(previous)
+
+    def allocate(self, size: int) -> Any:
+        """Zeros at the result's `ptr`. CuPy's pool gives dropped memory only to the stream that it was taken for."""
+        with self._current(), self._stream:
+            try:
+                memory = cupy.cuda.alloc(max(size, 1))
+            except cupy.cuda.memory.OutOfMemoryError:
+                free, total = runtime.memGetInfo()
+                raise MemoryError(
+                    f"cuda:{self.index} cannot allocate {size} bytes, with {free} of {total} free: "
+                    "use a smaller batch or model, or close other contexts"
+                ) from None
+        self.zero(memory.ptr, size)
         return memory
 
-    @_on_device
-    def zero(self, memory: Memory) -> None:
-        if memory.size:
-            runtime.memsetAsync(memory.address, 0, memory.size, self._stream.ptr)
+    def zero(self, address: int, size: int) -> None:
+        with self._current():
+            if size:
+                runtime.memsetAsync(address, 0, size, self._stream.ptr)
 
-    @_on_device
-    def upload(self, transfer: Transfer) -> None:
+    def upload(self, host: int, device: int, size: int) -> None:
         """Goes through pinned memory, so the host waits only when it is a whole ring of slots ahead."""
-        for done in range(0, transfer.size, STAGING_BYTES):
-            slot, emptied = next(self._slots)
-            staged, size = self._staging + slot * STAGING_BYTES, min(STAGING_BYTES, transfer.size - done)
-            emptied.synchronize()
-            ctypes.memmove(staged, transfer.host + done, size)
-            runtime.memcpyAsync(transfer.device + done, staged, size, runtime.memcpyHostToDevice, self._stream.ptr)
-            emptied.record(self._stream)
+        with self._current():
+            for done in range(0, size, STAGING_BYTES):
+                slot, emptied = next(self._slots)
+                staged, part = self._staging + slot * STAGING_BYTES, min(STAGING_BYTES, size - done)
+                emptied.synchronize()
+                ctypes.memmove(staged, host + done, part)
+                runtime.memcpyAsync(device + done, staged, part, runtime.memcpyHostToDevice, self._stream.ptr)
+                emptied.record(self._stream)
 
-    @_on_device
     def download(self, transfers: Sequence[Transfer]) -> None:
         """Also waits for all earlier work. Small transfers go through pinned memory, and share one wait."""
         staged, used = [], 0
-        for host, device, size in transfers:
-            if used + size <= STAGING_BYTES:
-                staged.append((host, self._staging + used, size))
-                host, used = self._staging + used, used + size
-            if size:
-                runtime.memcpyAsync(host, device, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+        with self._current():
+            for host, device, size in transfers:
+                if used + size <= STAGING_BYTES:
+                    staged.append((host, self._staging + used, size))
+                    host, used = self._staging + used, used + size
+                if size:
+                    runtime.memcpyAsync(host, device, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+            self._stream.synchronize()
+            for host, source, size in staged:
+                ctypes.memmove(host, source, size)
+
+    def wait(self) -> None:
+        """For all work so far. It takes no lock, so that a finalizer may call it."""
         self._stream.synchronize()
-        for host, source, size in staged:
-            ctypes.memmove(host, source, size)
 
-    @_on_device
-    def load(self, sources: Sequence[Source]) -> list[int]:
-        missing = [source for source in dict.fromkeys(sources) if source not in self._functions]
-        capability = self.hardware.capability
-        compiler = f"{nvrtc.getVersion()} {NVRTC_OPTIONS} {capability}"
-        images = compile_all([source.text() for source in missing], compiler, lambda x: compile_kernel(x, capability))
-        for source, image in zip(missing, images, strict=True):
-            function = driver.moduleGetFunction(driver.moduleLoadData(image), source.name)
-            driver.funcSetAttribute(
-                function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.hardware.shared_bytes
-            )
-            self._functions[source] = function
-        return [self._functions[source] for source in sources]
+    def _load(self, launches: Sequence[Launch]) -> None:
+        waiting = [launch for launch in launches if launch.function is None and launch.jobs[0].function != "cublas"]
+        sources, capability = [kernel_source(launch.jobs) for launch in waiting], self.hardware.capability
+        if missing := [source for source in dict.fromkeys(sources) if source not in self._functions]:
+            compiler = f"{nvrtc.getVersion()} {NVRTC_OPTIONS} {capability}"
+            images = compile_all([it.text() for it in missing], compiler, lambda text: compile_kernel(text, capability))
+            for source, image in zip(missing, images, strict=True):
+                function = driver.moduleGetFunction(driver.moduleLoadData(image), source.name)
+                limit = self.hardware.shared_bytes
+                driver.funcSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
+                self._functions[source] = function
+        for launch, source in zip(waiting, sources, strict=True):
+            launch.function = self._functions[source]
 
-    def _issue(self, call: Call, stream: int, lane: int = 0) -> None:
-        if isinstance(call, Gemm):
-            self._cublas_for(lane).multiply(call, stream, self._workspaces[lane])
+    def _issue(self, launch: Launch, addresses: Sequence[int], stream: int, workspace: int = 0) -> None:
+        jobs, argument = launch.jobs, launch.argument(addresses)
+        if launch.function is None:
+            self._cublas().multiply(jobs[0].constants, argument, stream, self._workspace(workspace).ptr)
         else:
-            arguments = ctypes.addressof(call.arguments)
-            driver.launchKernel(
-                call.function, call.blocks, 1, 1, THREADS, 1, 1, call.shared_bytes, stream, arguments, 0
-            )
+            blocks, shared = sum(job.blocks for job in jobs), max(job.shared_bytes for job in jobs)
+            arguments = c_void_p(ctypes.addressof(argument))
+            at = ctypes.addressof(arguments)
+            driver.launchKernel(launch.function, blocks, 1, 1, THREADS, 1, 1, shared, stream, at, 0)
 
-    def _cublas_for(self, lane: int) -> Cublas:
-        if lane not in self._workspaces:
-            self._workspaces[lane] = self.allocate(WORKSPACE_BYTES)
-        self._cublas = self._cublas or Cublas()
-        return self._cublas
+    def launch(self, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+        with self._current():
+            self._load(launches)
+            for launch in launches:
+                self._issue(launch, addresses, self._stream.ptr)
 
-    @_on_device
-    def launch(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            self._issue(call, self._stream.ptr)
-
-    @_on_device
-    def capture(self, nodes: Sequence[Node]) -> object:
-        for call, lane, _ in nodes:
-            if isinstance(call, Gemm):
-                self._cublas_for(lane)  # Nothing may be allocated during capture.
-        origin, *branches = (self._lanes[lane] for lane in sorted({0, *(node.lane for node in nodes)}))
-        awaited = {index for node in nodes for index in node.waits}
-        events: dict[int, Any] = {}
-        origin.begin_capture()
-        try:
-            start = origin.record()
-            for branch in branches:
-                branch.wait_event(start)
-            for index, (call, lane, waits) in enumerate(nodes):
-                for other in waits:
-                    self._lanes[lane].wait_event(events[other])
-                self._issue(call, self._lanes[lane].ptr, lane)
-                if index in awaited:
-                    events[index] = self._lanes[lane].record()
-        finally:
-            for branch in branches:
-                origin.wait_event(branch.record())
-            graph = origin.end_capture()
+    def capture(self, launches: Sequence[Launch], addresses: Sequence[int]) -> object:
+        """A CUDA graph of launches that have run before."""
+        origin, *branches = (self._capturing[index] for index in sorted({0, *(it.stream for it in launches)}))
+        events: dict[int, Any] = dict.fromkeys(index for launch in launches for index in launch.waits)
+        with self._current():
+            for launch in launches:
+                if launch.function is None:
+                    self._workspace(launch.stream)  # Nothing may be allocated during capture.
+            origin.begin_capture()
+            try:
+                start = origin.record()
+                for branch in branches:
+                    branch.wait_event(start)
+                for index, launch in enumerate(launches):
+                    stream = self._capturing[launch.stream]
+                    for other in launch.waits:
+                        stream.wait_event(events[other])
+                    self._issue(launch, addresses, stream.ptr, launch.stream)
+                    if index in events:
+                        events[index] = stream.record()
+            finally:
+                for branch in branches:
+                    origin.wait_event(branch.record())
+                graph = origin.end_capture()
         return graph
 
-    @_on_device
     def replay(self, graph: Any) -> None:
-        graph.launch(self._stream)
+        with self._current():
+            graph.launch(self._stream)
 
-    @_on_device
-    def time(self, groups: Sequence[Sequence[Call]]) -> list[float]:
-        """The seconds that each group of calls takes."""
-        events = [cupy.cuda.Event() for _ in range(len(groups) + 1)]
-        events[0].record(self._stream)
-        for calls, end in zip(groups, events[1:], strict=True):
-            for call in calls:
-                self._issue(call, self._stream.ptr)
-            end.record(self._stream)
-        self._stream.synchronize()
-        return [cupy.cuda.get_elapsed_time(start, end) / 1000 for start, end in itertools.pairwise(events)]
+    def time(self, groups: Sequence[Sequence[Launch]], addresses: Sequence[int]) -> list[float]:
+        """The seconds that each group of launches takes."""
+        with self._current():
+            self._load([launch for launches in groups for launch in launches])
+            events = [cupy.cuda.Event() for _ in range(len(groups) + 1)]
+            for launches, end in zip([(), *groups], events, strict=True):
+                for launch in launches:
+                    self._issue(launch, addresses, self._stream.ptr)
+                end.record(self._stream)
+            self._stream.synchronize()
+            return [cupy.cuda.get_elapsed_time(start, end) / 1000 for start, end in itertools.pairwise(events)]
 
-    @_on_device
     def hand_over(self, stream: int | None) -> None:
         """Makes the stream that a DLPack consumer named wait for all work so far."""
-        if stream != DLPACK_NO_STREAM:
-            done = self._stream.record()
-            runtime.streamWaitEvent(DLPACK_DEFAULT_STREAM if stream is None else stream, done.ptr)
+        with self._current():
+            if stream != DLPACK_NO_STREAM:
+                done = self._stream.record()
+                runtime.streamWaitEvent(DLPACK_DEFAULT_STREAM if stream is None else stream, done.ptr)
 
-    @_on_device
-    def take_over(self, request: Callable[..., _R]) -> _R:
+    def take_over(self, request: Callable[..., Any]) -> Any:
         """Asks a DLPack producer for its memory. It makes our stream wait for its own."""
-        return request(stream=self._stream.ptr)
+        with self._current():
+            return request(stream=self._stream.ptr)
 
-    def borrow(self, address: int, size: int, owner: object) -> Memory:
-        """The producer may reuse the memory once `owner` is dropped, so our work on it must have ended by then."""
-        loan = _Loan()
-        weakref.finalize(loan, lambda stream, kept: stream.synchronize(), self._stream, owner).atexit = False
-        return Memory(address, size, loan)
-
-    @_on_device
     def communicator(self, rank: int, size: int, broadcast: Callable[[Any], Any]) -> object:
         from cupy.cuda import nccl
 
         if not nccl.available:
             raise RuntimeError(f"training on several GPUs needs NCCL: run pip install nvidia-nccl-cu{_cuda_major()}")
-        return nccl.NcclCommunicator(size, broadcast(nccl.get_unique_id() if rank == 0 else None), rank)
+        with self._current():
+            return nccl.NcclCommunicator(size, broadcast(nccl.get_unique_id() if rank == 0 else None), rank)
 
-    @_on_device
     def all_reduce(self, communicator: Any, address: int, count: int) -> None:
         from cupy.cuda import nccl
 
-        communicator.allReduce(address, address, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr)
+        with self._current():
+            communicator.allReduce(address, address, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr)
 
 
-class _Loan:
-    """Lives as long as borrowed memory is in use."""
-
-
-@functools.cache
-def open_driver(index: int) -> Driver:
-    return Driver(index)
+open_driver = functools.cache(Driver)

@@ -1,16 +1,16 @@
-"""Turns each kind of step into jobs."""
+"""The table of kernels, which says how each op becomes jobs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
-from .jobs import FOLD_BYTES, STORED_TYPES, THREADS, Gemm, Job, Lowering, blocks_for, literal
-from .maps import map_jobs, zeroing_jobs
+from .._core import KernelStep, MapStep
+from .jobs import FAULT, FOLD_BYTES, STORED_TYPES, THREADS, Job, Lowering, blocks_for, ceil_div, power_of_two_from
+from .maps import map_jobs
 from .products import product_jobs
-from .steps import Step, ceil_div, power_of_two_from
-from .windows import window_constants, window_reach
+
+Kernel = Callable[[KernelStep, Lowering], list[Job]]
 
 # What a kernel's report of a bad index means. Its kind is the position here, from 1.
 INDEX_FAULTS = {
@@ -23,103 +23,102 @@ SEARCHED_PICKS, SEARCHED_PAIRS = 1 << 13, 1 << 28
 SORTED_RUN = 1024
 
 
-def _job(function: str, header: str, step: Step, threads: int, lowering: Lowering, **constants: int) -> Job:
-    """A job with the pointers in0, in1 and out0."""
+def _job(function: str, header: str, step: KernelStep, threads: int, **constants: int) -> Job:
+    """A job with the op's attributes, and its operands as in0, in1, ... and out0, out1, ..."""
     job = Job(function, header, blocks_for(threads), constants=constants)
     for i, operand in enumerate(step.inputs):
         job.read(f"in{i}", operand)
-    job.write("out0", step.outputs[0])
+    for i, operand in enumerate(step.outputs):
+        job.write(f"out{i}", operand)
+    job.add_attributes(step.attrs)
     if step.inputs:
         job.members.append(f"using Value = {STORED_TYPES[step.inputs[0].dtype]};")
-    scalar = step.attrs.get("epsilon", step.attrs.get("scale", 0.0))
-    job.members.append(f"static DEVICE float scalar() {{ return {literal(scalar, 'float32')}; }}")
-    if step.kernel in INDEX_FAULTS:
-        job.write("fault", lowering.fault)
-        job.constants["fault_kind"] = list(INDEX_FAULTS).index(step.kernel) + 1
+    if step.op in INDEX_FAULTS:
+        job.write("fault", FAULT)
+        job.constants["fault_kind"] = list(INDEX_FAULTS).index(step.op) + 1
     return job
 
 
-def _pooling(step: Step, lowering: Lowering) -> list[Job]:
+def per_element(body: str, sizes: Callable[[KernelStep], dict[str, int]] = lambda step: {}) -> Kernel:
+    """A thread for each element `at` of out0 runs `body`, which sees what `_job` names, and the constants `sizes`."""
+
+    def kernel(step: KernelStep, lowering: Lowering) -> list[Job]:
+        count = step.outputs[0].count
+        job = _job("each_element", "elements", step, count, elements=count, **sizes(step))
+        job.members.append(f"DEVICE void compute(Index at) const {{ {body} }}")
+        return [job]
+
+    return kernel
+
+
+def _pooling(step: KernelStep, lowering: Lowering) -> list[Job]:
     source, (out,) = step.inputs[0], step.outputs
-    window = window_constants(step, *((out, source) if step.kernel.endswith("_grad") else (source, out)))
     width = 4 if out.shape[1] % 4 == 0 and all(operand.is_aligned(4) for operand in (*step.inputs, out)) else 1
-    job = _job(step.kernel, "pooling", step, out.count // width, lowering, width=width, **window)
-    job.reach = window_reach(window)
+    job = _job(step.op, "pooling", step, out.count // width, width=width)
+    job.add_window(step, *((out, source) if step.op.endswith("_grad") else (source, out)))
     return [job]
 
 
-def _rows(step: Step, lowering: Lowering) -> list[Job]:
+def _rows(step: KernelStep, lowering: Lowering) -> list[Job]:
     *leading, columns = step.inputs[0].shape
     rows = math.prod(leading)
     row_threads = min(THREADS, power_of_two_from(max(min(columns, 32), ceil_div(columns, 8))))
-    job = _job(step.kernel, "rows", step, rows * row_threads, lowering, rows=rows, columns=columns)
-    job.constants["row_threads"] = row_threads
+    job = _job(step.op, "rows", step, rows * row_threads, rows=rows, columns=columns, row_threads=row_threads)
     job.shared_bytes = FOLD_BYTES
-    if step.kernel == "label_loss":
-        job.members.append(f"static constexpr int64 ignore = {literal(step.attrs['ignore'], 'int64')};")
-    elif step.kernel == "arg_extreme":
-        job.constants |= {"largest": step.attrs["largest"], "nan_first": True}
-    elif step.kernel == "cumulative_sum":
-        job.members.append(f"using Total = {'double' if step.inputs[0].dtype == 'float32' else 'uint64'};")
     return [job]
 
 
-def _argsort(step: Step, lowering: Lowering) -> list[Job]:
+def _argsort(step: KernelStep, lowering: Lowering) -> list[Job]:
     (values,), (out,) = step.inputs, step.outputs
-    columns, largest = values.shape[-1], step.attrs["largest"]
-    constants = {"rows": values.count // columns, "columns": columns, "largest": largest, "nan_first": largest}
+    columns = values.shape[-1]
     merges = (ceil_div(columns, SORTED_RUN) - 1).bit_length()
     spares = [lowering.scratch("int64", values.shape) for _ in range(min(merges, 2))]
-    jobs, inputs = [], [values]
-    for done in range(merges + 1):
-        order = out if done == merges else spares[done % 2]
-        one_pass = replace(step, inputs=inputs, outputs=[order])
-        sizes = {"length": SORTED_RUN << max(done - 1, 0), "kept": order.shape[-1]}
-        function = "merge_runs" if done else "sort_runs"
-        jobs.append(_job(function, "rows", one_pass, values.count, lowering, **sizes, **constants))
-        inputs = [values, order]
+    orders, jobs = [*(spares[done % 2] for done in range(merges)), out], []
+    for done, order in enumerate(orders):
+        sizes = {"rows": values.count // columns, "columns": columns, "length": SORTED_RUN << max(done - 1, 0)}
+        jobs.append(_job("merge_runs" if done else "sort_runs", "rows", step, values.count, **sizes))
+        jobs[-1].constants["kept"] = order.shape[-1]
+        jobs[-1].write("out0", order)
+        if done:
+            jobs[-1].read("in1", orders[done - 1])
     return jobs
 
 
-def _indexing(step: Step, lowering: Lowering) -> list[Job]:
+def _indexing(step: KernelStep, lowering: Lowering) -> list[Job]:
     (source, indices), (out,) = step.inputs, step.outputs
+    zeroing = per_element("out0[at] = 0;")
     if not indices.count:
-        return zeroing_jobs(out, lowering)
-    constants = dict(zip(("outer", "picks", "inner"), indices.shape, strict=True))
-    constants |= zip(("outer_stride", "pick_stride", "inner_stride"), indices.strides, strict=True)
-    constants["wraps"] = step.attrs["wraps"]
-    if step.kernel == "gather":
-        takes_rows = indices.strides[2] == 0 and source.has_packs(4) and out.has_packs(4)
-        constants |= {"size": source.shape[1], "width": 4 if takes_rows else 1}
-        return [_job("gather", "indexing", step, out.count // constants["width"], lowering, **constants)]
-    constants["size"] = out.shape[1]
-    if constants["picks"] <= SEARCHED_PICKS and out.count * constants["picks"] <= SEARCHED_PAIRS:
-        return [_job("scatter_by_search", "indexing", step, out.count, lowering, **constants)]
-    adding = _job("scatter_by_atomics", "indexing", step, source.count, lowering, **constants)
-    return [*zeroing_jobs(out, lowering), adding]
+        return zeroing(step, lowering)
+    sizes = dict(zip(("outer", "picks", "inner"), indices.shape, strict=True))
+    sizes |= zip(("outer_stride", "pick_stride", "inner_stride"), indices.strides, strict=True)
+    if step.op == "gather":
+        width = 4 if indices.strides[2] == 0 and source.has_packs(4) and out.has_packs(4) else 1
+        return [_job("gather", "indexing", step, out.count // width, size=source.shape[1], width=width, **sizes)]
+    if sizes["picks"] <= SEARCHED_PICKS and out.count * sizes["picks"] <= SEARCHED_PAIRS:
+        return [_job("scatter_by_search", "indexing", step, out.count, **sizes)]
+    return [*zeroing(step, lowering), _job("scatter_by_atomics", "indexing", step, source.count, **sizes)]
 
 
-def _source(step: Step, lowering: Lowering) -> list[Job]:
-    count, stream = step.outputs[0].count, step.attrs.get("stream", 0)
-    return [_job(step.kernel, "sources", step, count, lowering, count=count, stream=stream)]
-
-
-_LOWERINGS: dict[str, Callable[[Step, Lowering], Sequence[Job | Gemm]]] = {
-    "map": map_jobs,
+# An op that is missing here runs as its decomposition.
+KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("matmul", "conv", "conv_input_grad", "conv_filter_grad"), product_jobs),
     **dict.fromkeys(("max_pool", "max_pool_pick", "max_pool_grad", "sum_pool", "sum_pool_grad"), _pooling),
     **dict.fromkeys(("softmax", "log_softmax", "standardize", "label_loss", "cumulative_sum", "arg_extreme"), _rows),
-    "argsort": _argsort,
     **dict.fromkeys(("gather", "scatter_add"), _indexing),
-    **dict.fromkeys(("iota", "random"), _source),
+    "argsort": _argsort,
+    "iota": per_element("out0[at] = at;"),
+    "random": per_element("out0[at] = random_unit(in0[0], in0[1], stream, at);"),
 }
 
 
-def jobs_of(step: Step, lowering: Lowering) -> Sequence[Job | Gemm]:
-    if step.kernel == "host_call":
+def jobs_of(step: MapStep | KernelStep, lowering: Lowering) -> list[Job]:
+    lowering.begin_step()
+    if isinstance(step, MapStep):
+        return map_jobs(step, lowering)
+    if step.op not in KERNELS:
+        what = "an op made with numpy_op" if step.op == "host_call" else f"the op {step.op}"
         raise NotImplementedError(
-            "an op made with numpy_op (host_call) cannot run on the cuda backend: "
+            f"{what} has neither a kernel nor a decomposition on the cuda backend: "
             "write it from gradloom's ops with custom_op, or use the cpu backend"
         )
-    lowering.begin_step()
-    return _LOWERINGS[step.kernel](step, lowering)
+    return KERNELS[step.op](step, lowering)

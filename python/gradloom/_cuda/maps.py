@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
-from .jobs import STORED_TYPES, THREADS, Job, Lowering, blocks_for, literal
-from .steps import Instruction, Operand, Result, Step, ceil_div, power_of_two_from, row_major
+from .._core import Instruction, MapStep, Operand
+from .jobs import FAULT, STORED_TYPES, THREADS, Job, Lowering, blocks_for, ceil_div, literal, power_of_two_from
 
 # A smaller map is better spread over many threads than packed into few.
 PACKED_FROM = 1 << 16
@@ -36,12 +35,12 @@ def _statement(index: int, code: Sequence[Instruction], inputs: Sequence[Operand
     dtype, args = instruction.dtype, instruction.args
     declared = f"{_held(dtype)} v{index}"
     if instruction.op == "constant":
-        return f"{declared} = {literal(instruction.value, dtype)};"
+        return f"{declared} = {literal(instruction.constant, dtype)};"
     if instruction.op == "load":
-        pack = "product" if inputs[args[0]].is_product else f"loaded.in{args[0]}"
+        pack = "product" if inputs[args[0]].is_tile else f"loaded.in{args[0]}"
         return f"{declared} = {_widened(f'{pack}.at[lane]', dtype)};"
     operands = _held(code[args[-1]].dtype)
-    expression = instruction.source or "a"
+    expression = instruction.source(code[args[-1]].dtype) or "a"
     if operands == "float" and _held(dtype) == "int64" and dtype != "bool":
         expression = f"to_integer({expression})"
     names = ", ".join(f"{name} = v{arg}" for name, arg in zip("abc", args, strict=False))
@@ -54,37 +53,36 @@ def _address(name: str, operand: Operand) -> str:
     return f"{name} + ({' + '.join(terms) or 0})"
 
 
-def add_map_code(job: Job, step: Step, width: int, lowering: Lowering, extra_parameter: str = "") -> None:
+def _access(verb: str, width: int, name: str, operand: Operand, *values: str) -> str:
+    arguments = ", ".join((_address(name, operand), *values))
+    if width == 1 or operand.has_packs(width):
+        return f"{verb}_pack<{width}>({arguments})"
+    return f"{verb}_strided<{width}>({arguments}, {operand.strides[-1]})"
+
+
+def add_map_code(job: Job, step: MapStep, width: int, extra_parameter: str = "") -> None:
     """Gives the job Place, Loaded, fetch() and apply(), which work on `width` elements along the last axis."""
-    rank = len(step.outputs[0].shape)
+    rank, inputs, code = len(step.outputs[0].shape), step.inputs, step.code
     fields, loads, packs, assignments, stores = [], [], [], [], []
-    for i, operand in enumerate(step.inputs):
-        if operand.is_product:
+    for i, operand in enumerate(inputs):
+        if operand.is_tile:
             continue
         job.read(f"in{i}", operand)
         fields.append(f"Pack<{STORED_TYPES[operand.dtype]}, {width}> in{i};")
-        address = _address(f"in{i}", operand)
-        is_packed = width == 1 or operand.has_packs(width)
-        loads.append(
-            f"load_pack<{width}>({address})"
-            if is_packed
-            else f"load_strided<{width}>({address}, {operand.strides[-1]})"
-        )
+        loads.append(_access("load", width, f"in{i}", operand))
     if any(operand.is_leaf for operand in step.outputs):
-        job.read("fault", lowering.fault)
+        job.read("fault", FAULT)
         fields.append("bool may_write;")
         loads.append("*fault == 0")
     for i, (operand, result) in enumerate(zip(step.outputs, step.results, strict=True)):
         job.write(f"out{i}", operand)
-        if result.combine:
+        if result.reduces:
             total = f"totals.of{i}[lane % kLanes]"
             assignments.append(f"{total} = combine{i}({total}, v{result.value});")
             continue
         packs.append(f"Pack<{STORED_TYPES[operand.dtype]}, {width}> result{i};")
         assignments.append(f"result{i}.at[lane] = {_narrowed(f'v{result.value}', operand.dtype)};")
-        arguments = f"{_address(f'out{i}', operand)}, result{i}"
-        is_packed = width == 1 or operand.has_packs(width)
-        store = f"store_pack({arguments});" if is_packed else f"store_strided({arguments}, {operand.strides[-1]});"
+        store = _access("store", width, f"out{i}", operand, f"result{i}") + ";"
         stores.append(f"if (loaded.may_write) {store}" if operand.is_leaf else store)
     job.members += [
         f"struct Place {{ Index {', '.join(f'i{axis}' for axis in range(rank))}; }};",
@@ -94,7 +92,7 @@ def add_map_code(job: Job, step: Step, width: int, lowering: Lowering, extra_par
         *packs,
         "#pragma unroll",
         f"for (int lane = 0; lane < {width}; ++lane) {{",
-        *(_statement(index, step.code, step.inputs) for index in range(len(step.code))),
+        *(_statement(index, code, inputs) for index in range(len(code))),
         *assignments,
         "}",
         *stores,
@@ -111,26 +109,25 @@ def _locate(shape: Sequence[int], is_folded: Sequence[bool], width: int) -> list
     return [*lines, "return place;", "}"]
 
 
-def _width(step: Step) -> int:
-    output = step.outputs[0]
-    operands = (*step.inputs, *step.outputs)
-    return 4 if output.count >= PACKED_FROM and any(operand.has_packs(4) for operand in operands) else 1
+def _width(step: MapStep) -> int:
+    is_large = step.outputs[0].count >= PACKED_FROM
+    return 4 if is_large and any(operand.has_packs(4) for operand in (*step.inputs, *step.outputs)) else 1
 
 
-def map_jobs(step: Step, lowering: Lowering) -> list[Job]:
-    if any(result.combine for result in step.results):
+def map_jobs(step: MapStep, lowering: Lowering) -> list[Job]:
+    if any(result.reduces for result in step.results):
         return _reduction_jobs(step, lowering)
     shape, width = step.outputs[0].shape, _width(step)
     packs = math.prod(shape) // width
     job = Job("map", "maps", blocks_for(packs), constants={"kept": packs})
-    add_map_code(job, step, width, lowering)
+    add_map_code(job, step, width)
     job.members += _locate(shape, [False] * len(shape), width)
     return [job]
 
 
-def _reduction_jobs(step: Step, lowering: Lowering, may_split: bool = True) -> list[Job]:
+def _reduction_jobs(step: MapStep, lowering: Lowering, may_split: bool = True) -> list[Job]:
     shape, width = step.outputs[0].shape, _width(step)
-    reduced = [i for i, result in enumerate(step.results) if result.combine]
+    reduced = [i for i, result in enumerate(step.results) if result.reduces]
     is_folded = [size > 1 and not stride for size, stride in zip(shape, step.outputs[reduced[0]].strides, strict=True)]
     kept_shape = [1 if folds else size for size, folds in zip(shape, is_folded, strict=True)]
     lanes = 1 if is_folded[-1] else width
@@ -157,8 +154,8 @@ def _reduction_jobs(step: Step, lowering: Lowering, may_split: bool = True) -> l
 
     outputs, finals = list(step.outputs), [step.outputs[i] for i in reduced]
     if splits > 1:
-        strides = [0 if folds else stride for stride, folds in zip(row_major(kept_shape), is_folded, strict=True)]
         parts = [lowering.scratch(final.dtype, (splits, *kept_shape)) for final in finals]
+        strides = [0 if folds else stride for stride, folds in zip(parts[0].strides[1:], is_folded, strict=True)]
         for i, part in zip(reduced, parts, strict=True):
             outputs[i] = part.viewed(shape, strides)
     job = Job("reduce", "maps", kept_blocks * splits, total_bytes * THREADS)
@@ -171,34 +168,30 @@ def _reduction_jobs(step: Step, lowering: Lowering, may_split: bool = True) -> l
         "splits": splits,
         "rounds": rounds,
     }
-    step = replace(step, outputs=outputs)
+    step = step.over(step.inputs, outputs)
     job.members += _totals(step, reduced, lanes)
-    add_map_code(job, step, width, lowering, ", Totals& totals")
+    add_map_code(job, step, width, ", Totals& totals")
     job.members += _locate(shape, is_folded, width) + _store_totals(step, reduced, kept * lanes)
     if splits == 1:
         return [job]
-    job.writes += [part.span for part in parts]
+    for i, part in zip(reduced, parts, strict=True):
+        job.write(f"out{i}", part)  # It writes the parts of all splits.
     axes = [axis for axis, folds in enumerate(is_folded) if not folds]
     rest = (splits, *(shape[axis] for axis in axes))
-    finish = Step(
-        "map",
-        [part.viewed(rest) for part in parts],
-        [final.viewed(rest, (0, *(final.strides[axis] for axis in axes))) for final in finals],
-        code=[Instruction("load", part.dtype, [i]) for i, part in enumerate(parts)],
-        results=[replace(step.results[output], value=i) for i, output in enumerate(reduced)],
-    )
-    return [job, *_reduction_jobs(finish, lowering, may_split=False)]
+    finals = [final.viewed(rest, (0, *(final.strides[axis] for axis in axes))) for final in finals]
+    second_pass = MapStep.copying([part.viewed(rest) for part in parts], finals, [step.results[i] for i in reduced])
+    return [job, *_reduction_jobs(second_pass, lowering, may_split=False)]
 
 
-def _totals(step: Step, reduced: Sequence[int], lanes: int) -> list[str]:
+def _totals(step: MapStep, reduced: Sequence[int], lanes: int) -> list[str]:
     """The running totals of one thread: their type, first values and rule for combining."""
     lines, fields, starts, merges = [f"static constexpr int kLanes = {lanes};"], [], [], []
     for i in reduced:
         result, dtype = step.results[i], step.outputs[i].dtype
         held = _held(dtype)
-        lines.append(f"static DEVICE {held} combine{i}({held} a, {held} b) {{ return {result.combine}; }}")
+        lines.append(f"static DEVICE {held} combine{i}({held} a, {held} b) {{ return {result.combine(dtype)}; }}")
         fields.append(f"{held} of{i}[kLanes];")
-        starts.append("{" + ", ".join([literal(result.neutral, dtype)] * lanes) + "}")
+        starts.append("{" + ", ".join([literal(result.neutral(dtype), dtype)] * lanes) + "}")
         merges += [f"a.of{i}[{lane}] = combine{i}(a.of{i}[{lane}], b.of{i}[{lane}]);" for lane in range(lanes)]
     return [
         *lines,
@@ -208,7 +201,7 @@ def _totals(step: Step, reduced: Sequence[int], lanes: int) -> list[str]:
     ]
 
 
-def _store_totals(step: Step, reduced: Sequence[int], split_stride: int) -> list[str]:
+def _store_totals(step: MapStep, reduced: Sequence[int], split_stride: int) -> list[str]:
     lines = [
         "DEVICE void store_totals(Place place, Index split, const Totals& totals) const {",
         "#pragma unroll",
@@ -220,10 +213,3 @@ def _store_totals(step: Step, reduced: Sequence[int], split_stride: int) -> list
         guard = "if (*fault == 0) " if output.is_leaf else ""
         lines.append(f"{guard}{target} = {_narrowed(f'totals.of{i}[lane]', output.dtype)};")
     return [*lines, "}", "}"]
-
-
-def zeroing_jobs(dense: Operand, lowering: Lowering) -> list[Job]:
-    fill = Step(
-        "map", [], [dense.viewed([dense.count])], code=[Instruction("constant", dense.dtype)], results=[Result(0)]
-    )
-    return map_jobs(fill, lowering)

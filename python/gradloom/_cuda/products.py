@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
+from .._core import KernelStep, MapStep, Operand
 from . import tiling
-from .jobs import FOLD_BYTES, THREADS, Gemm, Job, Lowering, blocks_for
+from .jobs import FOLD_BYTES, THREADS, Job, Lowering, blocks_for, ceil_div, power_of_two_from
 from .maps import add_map_code
-from .steps import Operand, Step, ceil_div, copy_step, power_of_two_from
 from .tiling import Problem, Tiling
-from .windows import window_constants, window_reach
 
 # A smaller or thinner product takes less time than the separate kernel that cuBLAS would need for its epilogue.
 CUBLAS_LEAST_PRODUCTS = 1 << 27
@@ -20,9 +18,9 @@ CUBLAS_LEAST_SIDE = 32
 DIRECT_DEPTH, DIRECT_THREADS = 64, 1 << 19
 
 
-class Implicit(NamedTuple):
-    """A product. The strings are C expressions over `batch`, `k`, and a row or column `i` of that batch: for the
-    operands' elements, and for the row and column in the whole output."""
+class ImplicitGemm(NamedTuple):
+    """The strings are C expressions over `batch`, `k`, and a row or column `i` of that batch: for the operands'
+    elements, and for the row and column in the whole output."""
 
     problem: Problem
     a: str
@@ -30,8 +28,6 @@ class Implicit(NamedTuple):
     row: str
     column: str
     columns: int  # Of the whole output; the groups of a convolution lie side by side.
-    constants: dict[str, int]
-    reach: int = 0
 
 
 def _batch_stride(operand: Operand) -> int | None:
@@ -42,8 +38,8 @@ def _batch_stride(operand: Operand) -> int | None:
     return stride if is_even and stride >= 0 else None
 
 
-def suits_cublas(step: Step) -> bool:
-    if step.kernel != "matmul":
+def suits_cublas(step: KernelStep) -> bool:
+    if step.op != "matmul":
         return False
     a, b = step.inputs
     sides = (*a.shape[-2:], b.shape[-1])
@@ -60,24 +56,16 @@ def _column_major(operand: Operand) -> tuple[bool, int]:
     return True, across if columns > 1 else rows
 
 
-def cublas_call(step: Step, tf32: bool) -> Gemm:
-    """A row-major a @ b is the column-major b.T @ a.T."""
+def cublas_job(step: KernelStep, tf32: bool) -> Job:
+    """In cuBLAS's column-major terms, where our a @ b is b.T @ a.T."""
     (a, b), (out,) = step.inputs, step.outputs
-    (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    (b_transposed, b_leading), (a_transposed, a_leading) = _column_major(b), _column_major(a)
-    return Gemm(
-        (b_transposed, a_transposed),
-        columns,
-        rows,
-        depth,
-        math.prod(a.shape[:-2]),
-        (b.address, a.address, out.address),
-        (b_leading, a_leading, columns),
-        (_batch_stride(b) or 0, _batch_stride(a) or 0, rows * columns),
-        tf32,
-        [a.span, b.span],
-        [out.span],
-    )
+    sizes = {"m": b.shape[-1], "n": a.shape[-2], "k": a.shape[-1], "batches": math.prod(a.shape[:-2]), "tf32": tf32}
+    job = Job("cublas", "", 0, runs_alone=True, constants=sizes)
+    for name, operand in zip("abc", (b, a, out), strict=True):
+        job.pointers[name] = operand, operand is out
+        sizes[f"trans{name}"], sizes[f"ld{name}"] = _column_major(operand)
+        sizes[f"stride{name}"] = _batch_stride(operand) or 0
+    return job
 
 
 def _matrix(name: str, operand: Operand, k_axis: int) -> tuple[str, bool, int]:
@@ -91,31 +79,32 @@ def _matrix(name: str, operand: Operand, k_axis: int) -> tuple[str, bool, int]:
     return f"{{{name} + ({' + '.join(terms)}), true}}", along_k, width
 
 
-def _matmul(step: Step) -> Implicit:
+def _matmul(step: KernelStep) -> ImplicitGemm:
     a, b = step.inputs
     (a_element, a_along_k, a_width), (b_element, b_along_k, b_width) = _matrix("lhs", a, -1), _matrix("rhs", b, -2)
     (m, k), n = a.shape[-2:], b.shape[-1]
     problem = Problem(math.prod(a.shape[:-2]), m, n, k, a_along_k, a_width, b_along_k, b_width)
-    return Implicit(problem, a_element, b_element, "batch * m + i", "i", n, {})
+    return ImplicitGemm(problem, a_element, b_element, "batch * m + i", "i", n)
 
 
-def _convolution(step: Step) -> Implicit:
+def _convolution(step: KernelStep, job: Job) -> ImplicitGemm:
     (a, b), (out,) = step.inputs, step.outputs
-    images, results = {"conv": (a, out), "conv_input_grad": (out, a), "conv_filter_grad": (a, b)}[step.kernel]
+    images, results = {"conv": (a, out), "conv_input_grad": (out, a), "conv_filter_grad": (a, b)}[step.op]
     groups, taps = step.attrs["groups"], math.prod(step.attrs["kernel"])
     channels, filters = images.shape[1] // groups, results.shape[1] // groups
     pixels = results.count // results.shape[1]
 
-    def width(operand: Operand, run: int) -> int:
-        return 4 if run % 4 == 0 and operand.is_aligned(4) else 1
+    def width(operand: Operand, contiguous: int) -> int:
+        return 4 if contiguous % 4 == 0 and operand.is_aligned(4) else 1
 
-    constants = window_constants(step, images, results)
+    job.add_window(step, images, results)
+    constants = job.constants
     constants |= {"filters": groups * filters, "group_filters": filters, "group_channels": channels}
     by_filter = "{rhs + (k * filters + batch * group_filters + i), true}", "i", "batch * n + i"
-    if step.kernel == "conv":
+    if step.op == "conv":
         problem = Problem(groups, pixels, filters, taps * channels, True, width(a, channels), False, width(b, filters))
         code = "patch_element<J>(lhs, batch, i, k)", *by_filter
-    elif step.kernel == "conv_filter_grad":
+    elif step.op == "conv_filter_grad":
         problem = Problem(groups, taps * channels, filters, pixels, False, width(a, channels), False, width(b, filters))
         code = "patch_element<J>(lhs, batch, k, i)", *by_filter
     else:
@@ -125,7 +114,7 @@ def _convolution(step: Step) -> Implicit:
         problem = Problem(*sizes, True, width(a, filters), True, width(b, filters))
         at = "Phase<J>(batch)"
         code = f"{at}.reader(lhs, i, k)", f"{at}.weight(rhs, i, k)", f"{at}.pixel(i)", f"{at}.group * n + i"
-    return Implicit(problem, *code, groups * problem.n, constants, window_reach(constants))
+    return ImplicitGemm(problem, *code, groups * problem.n)
 
 
 def _phases(window: dict[str, int], axis: str) -> dict[str, int]:
@@ -135,76 +124,60 @@ def _phases(window: dict[str, int], axis: str) -> dict[str, int]:
     return {f"phases_{axis}": phases, f"taps_{axis}": ceil_div(kernel, phases)}
 
 
-def _add_operands(job: Job, step: Step, product: Implicit) -> None:
-    job.read("lhs", step.inputs[0])
-    job.read("rhs", step.inputs[1])
-    job.constants |= product.problem._asdict() | product.constants
-    job.reach = product.reach
-    for name, element in ("a", product.a), ("b", product.b):
-        head = f"template <class J> DEVICE Element {name}(const J&, Index batch, Index i, Index k) const"
-        job.members.append(f"{head} {{ return {element}; }}")
-    for name, place in ("row", product.row), ("column", product.column):
-        head = f"template <class J> DEVICE Index {name}(const J&, Index batch, Index i) const"
-        job.members.append(f"{head} {{ return {place}; }}")
-
-
-def _add_epilogue(job: Job, epilogue: Step, width: int, lowering: Lowering) -> None:
+def _add_epilogue(job: Job, epilogue: MapStep, width: int) -> None:
     job.constants["width"] = width
-    add_map_code(job, epilogue, width, lowering, f", const Pack<float, {width}>& product")
+    add_map_code(job, epilogue, width, f", const Pack<float, {width}>& product")
 
 
-def _with_split_axis(epilogue: Step) -> Step:
-    inputs, outputs = (
-        [operand.viewed((1, *operand.shape), (0, *operand.strides)) for operand in operands]
-        for operands in (epilogue.inputs, epilogue.outputs)
-    )
-    return replace(epilogue, inputs=inputs, outputs=outputs)
+def _storing(destination: Operand) -> MapStep:
+    return MapStep.copying([destination.as_tile()], [destination], [])
 
 
-def _storing(destination: Operand) -> Step:
-    return copy_step(replace(destination, is_product=True), destination)
-
-
-def implicit_product(step: Step) -> Implicit:
-    product = _matmul(step) if step.kernel == "matmul" else _convolution(step)
+def implicit_gemm(step: KernelStep) -> tuple[Job, Problem, int]:
+    """A job that can find the product's elements, its sizes, and the columns of its whole output."""
+    job = Job("", "products", 0, pointers={"lhs": (step.inputs[0], False), "rhs": (step.inputs[1], False)})
+    problem, a, b, row, column, columns = _matmul(step) if step.op == "matmul" else _convolution(step, job)
+    for head, value in ("Element a", a), ("Element b", b), ("Index row", row), ("Index column", column):
+        parameters = "const J&, Index batch, Index i" + ", Index k" * head.startswith("Element")
+        job.members.append(f"template <class J> DEVICE {head}({parameters}) const {{ return {value}; }}")
     operands = (*step.epilogue.inputs, *step.epilogue.outputs) if step.epilogue else step.outputs
-    streams = sum(not operand.is_product and 0 not in operand.strides for operand in operands)
-    return product._replace(problem=product.problem._replace(epilogue_streams=streams))
+    whole = sum(not operand.is_tile and 0 not in operand.strides for operand in operands)
+    problem = problem._replace(epilogue_operands=whole)
+    job.constants |= problem._asdict()
+    return job, problem, columns
 
 
-def product_jobs(step: Step, lowering: Lowering) -> list[Job | Gemm]:
-    if step.epilogue is None and suits_cublas(step):
-        return [cublas_call(step, lowering.tf32)]
-    return list(implicit_jobs(step, lowering))
-
-
-def implicit_jobs(step: Step, lowering: Lowering, tiles: Tiling | None = None) -> list[Job]:
-    product = implicit_product(step)
-    problem, columns = product.problem, product.columns
+def product_jobs(step: KernelStep, lowering: Lowering, tiles: Tiling | None = None) -> list[Job]:
+    """`tiles` overrides every choice."""
+    if not tiles and step.epilogue is None and suits_cublas(step):
+        return [cublas_job(step, lowering.tf32)]
+    job, problem, columns = implicit_gemm(step)
     rows = step.outputs[0].count // columns
-    epilogue = _with_split_axis(step.epilogue or _storing(step.outputs[0].viewed((rows, columns))))
-    is_narrow = problem.batches > 1 and problem.n < 4 and (step.kernel != "matmul" or problem.k <= DIRECT_DEPTH)
+    epilogue = step.epilogue or _storing(step.outputs[0].viewed((rows, columns)))
+    sides = epilogue.inputs, epilogue.outputs  # Each operand gets a first axis, for the split of k.
+    epilogue = epilogue.over(*([it.viewed((1, *it.shape), (0, *it.strides)) for it in side] for side in sides))
+    is_narrow = problem.batches > 1 and problem.n < 4 and (step.op != "matmul" or problem.k <= DIRECT_DEPTH)
     if is_narrow and not tiles:
         splits, width = min(ceil_div(problem.k, DIRECT_DEPTH), ceil_div(DIRECT_THREADS, rows * columns)), 1
-        job = Job("direct_product", "products", blocks_for(splits * rows * columns))
-        job.constants = {"splits": splits, "depth": ceil_div(problem.k, splits)}
+        job.function, job.blocks = "direct_product", blocks_for(splits * rows * columns)
+        job.constants |= {"splits": splits, "depth": ceil_div(problem.k, splits)}
     else:
         tiles = tiles or tiling.choose(problem, lowering.hardware, lowering.tf32)
-        function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
-        job = Job(function, "products", tiles.blocks(problem), tiles.shared_bytes(problem), True, tiles._asdict())
+        job.function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
+        job.blocks, job.shared_bytes, job.runs_alone = tiles.blocks(problem), tiles.shared_bytes(problem), True
+        job.constants |= tiles._asdict()
         splits, width = tiles.splits, 4 if problem.n % 4 == 0 and tiles.tile_m * tiles.tile_n >= 4 * THREADS else 1
-    _add_operands(job, step, product)
     if splits == 1:
-        _add_epilogue(job, epilogue, width, lowering)
+        _add_epilogue(job, epilogue, width)
         return [job]
 
     parts = lowering.scratch("float32", (splits, rows, columns))
-    _add_epilogue(job, _storing(parts), width, lowering)
+    _add_epilogue(job, _storing(parts), width)
     width = 4 if columns % 4 == 0 else 1
     split_threads = min(THREADS // 2, power_of_two_from(ceil_div(splits, 8)))
     constants = {"rows": rows, "columns": columns, "splits": splits, "split_threads": split_threads}
     blocks = blocks_for(rows * columns // width * split_threads)
     summing = Job("sum_splits", "products", blocks, FOLD_BYTES, constants=constants)
     summing.read("parts", parts)
-    _add_epilogue(summing, epilogue, width, lowering)
+    _add_epilogue(summing, epilogue, width)
     return [job, summing]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .jobs import THREADS, Hardware
-from .steps import ceil_div, power_of_two_from
+from .jobs import THREADS, Hardware, ceil_div, power_of_two_from
 
 
 class Problem(NamedTuple):
@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     a_width: int
     b_along_k: bool
     b_width: int
-    epilogue_streams: int = 1  # The operands as large as the result that its epilogue loads or stores.
+    epilogue_operands: int = 1  # Those as large as the result that its epilogue loads or stores.
 
 
 class Tiling(NamedTuple):
@@ -104,32 +104,9 @@ def candidates(problem: Problem, hardware: Hardware, tf32: bool) -> Iterator[Til
                 yield tiling
 
 
-# Rough nanoseconds for one of each thing that `amounts` counts. benchmarks/gpu_tiles.py shows how well they choose.
-COSTS: dict[object, float] = {
-    (4, 4): 9.0e-3,
-    (8, 4): 7.0e-3,
-    (8, 8): 6.0e-3,
-    "tensor core products": 1.0e-3,
-    "tensor core loads": 0.05,
-    "packed copies": 0.25,
-    "single copies": 0.15,
-    "rounds": 30.0,
-    "blocks": 100.0,
-    "handed over": 0.04,
-    "epilogue elements": 0.15,
-    "waves": 1000.0,
-    "waits for panels": 100.0,
-    "waits for the epilogue": 400.0,
-    "second kernel": 2000.0,
-    "partial sums": 2.0e-3,
-    "depth of their sum": 20.0,
-    "elements after it": 1.0e-3,
-    "teams": 5.0,
-}
-
-
-def amounts(problem: Problem, tiling: Tiling, hardware: Hardware) -> dict[object, float]:
-    """What the busiest multiprocessor does. Its blocks share its units, but those resident together wait together."""
+def estimated_time(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
+    """Rough nanoseconds on the busiest multiprocessor, whose blocks share its units and, if resident together, wait
+    together. benchmarks/gpu_tiles.py shows how well these weights choose."""
     turns = ceil_div(tiling.blocks(problem), hardware.multiprocessors)
     sums_per_thread = tiling.part_m * tiling.part_n // (32 if tiling.uses_tensor_cores else 1)
     by_registers = 1 if sums_per_thread > 32 else 2 if sums_per_thread > 16 else 3
@@ -137,32 +114,18 @@ def amounts(problem: Problem, tiling: Tiling, hardware: Hardware) -> dict[object
     rounds, area, is_split = turns * tiling.rounds, tiling.tile_m * tiling.tile_n, tiling.splits > 1
     products, results = rounds * area * tiling.tile_k, problem.batches * problem.m * problem.n
     sides = (tiling.tile_m, problem.a_width), (tiling.tile_n, problem.b_width)
-    copies = {width: rounds * tiling.tile_k * sum(size for size, its in sides if its == width) for width in (1, 4)}
-    streams = 1 if is_split else problem.epilogue_streams
-    arithmetic: dict[object, float] = {(tiling.part_m, tiling.part_n): products}
+    operands = 1 if is_split else problem.epilogue_operands
     if tiling.uses_tensor_cores:
-        loads = products / tiling.part_m + products / tiling.part_n
-        arithmetic = {"tensor core products": products, "tensor core loads": loads}
-    return arithmetic | {
-        "packed copies": copies[4] / 4,
-        "single copies": copies[1],
-        "rounds": rounds,
-        "blocks": turns,
-        "handed over": turns * tiling.teams * area,
-        "epilogue elements": turns * streams * area,
-        "waves": waves,
-        "waits for panels": waves * tiling.rounds,
-        "waits for the epilogue": waves * (streams > 1) * ceil_div(area, 16 * THREADS),
-        "second kernel": is_split,
-        "partial sums": is_split * results * tiling.splits,
-        "depth of their sum": is_split * tiling.splits**0.5,
-        "elements after it": is_split * results * problem.epilogue_streams,
-        "teams": waves * tiling.teams,
-    }
-
-
-def estimated_time(problem: Problem, tiling: Tiling, hardware: Hardware) -> float:
-    return sum(COSTS[name] * amount for name, amount in amounts(problem, tiling, hardware).items())
+        arithmetic = products * (1.0e-3 + 0.05 / tiling.part_m + 0.05 / tiling.part_n)
+    else:
+        arithmetic = products * {16: 9.0e-3, 32: 7.0e-3, 64: 6.0e-3}[sums_per_thread]
+    copies = rounds * tiling.tile_k * sum(size * (0.25 / 4 if width == 4 else 0.15) for size, width in sides)
+    per_block = 30 * tiling.rounds + 100 + area * (0.04 * tiling.teams + 0.15 * operands)
+    latency = 1000 + 100 * tiling.rounds + 400 * (operands > 1) * ceil_div(area, 16 * THREADS) + 5 * tiling.teams
+    second_pass = (
+        2000 + 20 * math.sqrt(tiling.splits) + results * (2 * tiling.splits + problem.epilogue_operands) / 1000
+    )
+    return arithmetic + copies + turns * per_block + waves * latency + is_split * second_pass
 
 
 @functools.cache

@@ -46,7 +46,7 @@ class Accumulation:
         self._pack, self._unpack = context.graph().assign(packing), context.graph().assign(unpacking)
         self._sum: Callable[[Tensor], object] = lambda bucket: bucket.set(world.sum_in_place(bucket.numpy()))
         if context.backend.startswith("cuda"):
-            self._sum = context._device.all_reduce_group(world.rank, world.size, world.broadcast).sum
+            self._sum = context._device.all_reduce(world.rank, world.size, world.broadcast)
 
     def serves(self, params: list[Tensor], statistics: list[Tensor]) -> bool:
         return {*params, *statistics} == {*self._params, *self._statistics}

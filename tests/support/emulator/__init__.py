@@ -8,6 +8,8 @@ import contextlib
 import ctypes
 import functools
 import re
+import threading
+import weakref
 from unittest import mock
 
 import cupy
@@ -47,18 +49,37 @@ class Allocation:
     def __init__(self, size):
         array = np.full(size + 3 * GUARD, 0xFF, np.uint8)
         start = GUARD + -array.ctypes.data % GUARD
+        self.size, self.is_live = size, True
         self.ptr, self.guards = array.ctypes.data + start, (array[:start], array[start + size :])
         kernels.threads().add_allocation(self.ptr, size)
 
+    def release(self, stream):
+        """Like CuPy's pool, gives the memory at once to the next work on the stream that it was taken for."""
+        self.is_live = False
+        stream.queue.append(self._overwrite) if stream else self._overwrite()
+
+    def _overwrite(self):
+        ctypes.memset(self.ptr, 0xFF, self.size)
+
+
+class Pointer:
+    def __init__(self, allocation):
+        self.ptr = allocation.ptr
+        weakref.finalize(self, allocation.release, streams.THREAD.stream).atexit = False
+
+
+class Selection(threading.local):
+    device = None  # Until a thread selects a GPU it has no CUDA context, and its default is GPU 0.
+
 
 class EmulatedGpu:
-    """Only the newest one may be used. It never frees memory, since queued work may still use that."""
+    """Only the newest one may be used. It stands for `count` GPUs, of which `opened` have a CUDA context."""
 
     def __init__(self):
-        self.kernels = []
+        self.kernels, self.allocations, self._pinned = [], [], []
         self.cublas = Cublas()
         self.launches = 0
-        self._allocations, self._pinned = [], []
+        self.count, self.opened, self.selection = 1, set(), Selection()
         self._is_rehearsing = False
         streams.BY_HANDLE.clear()
         kernels.threads().forget_allocations()
@@ -74,9 +95,9 @@ class EmulatedGpu:
         )
         runtime = Module(
             real_runtime,
-            getDeviceCount=lambda: 1,
-            getDevice=lambda: 0,
-            setDevice=lambda device: None,
+            getDeviceCount=lambda: self.count,
+            getDevice=lambda: self.selection.device or 0,
+            setDevice=self._set_device,
             deviceGetAttribute=lambda attrib, device: ATTRIBUTES[attrib],
             memGetInfo=lambda: (MEMORY, MEMORY),
             hostAlloc=self._host_alloc,
@@ -87,6 +108,7 @@ class EmulatedGpu:
         low_level = Module(
             real_driver,
             get_build_version=lambda: 13000,
+            ctxGetCurrent=lambda: int(self.selection.device is not None),
             moduleLoadData=lambda image: image.decode(),
             moduleGetFunction=self._get_function,
             funcSetAttribute=lambda f, attribute, value: setattr(self.kernels[f], "shared_limit", value),
@@ -96,7 +118,7 @@ class EmulatedGpu:
             "cupy": Module(cupy, cuda=cuda),
             "runtime": runtime,
             "driver": low_level,
-            "nvrtc": Module(real_nvrtc, getVersion=lambda: (0, 0)),
+            "nvrtc": Module(real_nvrtc, getVersion=lambda: (13, 0), getSupportedArchs=lambda: (75, 80, 90)),
             "compile_all": lambda texts, *_: [text.encode() for text in texts],
             "_library": lambda name: name,
             "_cublas_library": lambda: self.cublas,
@@ -118,7 +140,7 @@ class EmulatedGpu:
     def check_guards(self):
         for stream in streams.BY_HANDLE.values():
             stream.synchronize()
-        if any((guard != 0xFF).any() for allocation in self._allocations for guard in allocation.guards):
+        if any((guard != 0xFF).any() for allocation in self.allocations for guard in allocation.guards):
             raise KernelError("something wrote outside an allocation")
 
     def compile_with_nvrtc(self, capability, *options):
@@ -133,12 +155,16 @@ class EmulatedGpu:
         if self.kernels:
             self.compile_with_nvrtc(90, "--fdevice-syntax-only")
 
+    def _set_device(self, device):
+        self.selection.device = device
+        self.opened.add(device)
+
     def _alloc(self, size):
         assert not any(stream.graph for stream in streams.BY_HANDLE.values()), "an allocation during capture"
         if size > MEMORY:
             raise cupy.cuda.memory.OutOfMemoryError(size, MEMORY)
-        self._allocations.append(Allocation(size))
-        return self._allocations[-1]
+        self.allocations.append(Allocation(size))
+        return Pointer(self.allocations[-1])
 
     def _host_alloc(self, size, flags):
         self._pinned.append(np.empty(size, np.uint8))

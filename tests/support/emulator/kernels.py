@@ -11,7 +11,8 @@ from pathlib import Path
 from gradloom._cuda import jobs
 
 HERE = Path(__file__).parent
-HEADERS = ("common", "indexing", "maps", "pooling", "products", "rows", "sources")
+FOLDER = Path(jobs.__file__).with_name("kernels")
+HEADERS = dict.fromkeys(("hardware", "common", *sorted(path.stem for path in FOLDER.glob("*.cuh"))))
 
 
 class KernelError(AssertionError):
@@ -54,7 +55,7 @@ def one_program(kernels):
     """Starting a compiler takes longer than most kernels do."""
     bodies = (kernel.body.replace('extern "C"', "") for kernel in kernels)
     namespaces = (f"namespace kernel{number} {{\n{body}\n}}" for number, body in enumerate(bodies))
-    return "\n".join([*map(jobs.header_text, ("hardware", *HEADERS)), *namespaces])
+    return "\n".join([*map(jobs.header_text, HEADERS), *namespaces])
 
 
 def build(kernels):

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import itertools
+import threading
 import weakref
 
 import cupy
@@ -12,6 +13,13 @@ from .signatures import like
 _handles = itertools.count(3)
 BY_HANDLE = {}
 EVENTS = weakref.WeakValueDictionary()
+
+
+class _Thread(threading.local):
+    stream = None  # CuPy's current one.
+
+
+THREAD = _Thread()
 
 
 class Stream:
@@ -24,10 +32,11 @@ class Stream:
         self.frontier = set()  # The nodes of that graph which its next one follows.
 
     def __enter__(self):
+        THREAD.stream = self
         return self
 
     def __exit__(self, *exception):
-        pass
+        THREAD.stream = None
 
     def submit(self, work):
         if self.graph is None:

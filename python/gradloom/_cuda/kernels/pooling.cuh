@@ -106,11 +106,11 @@ DEVICE void sum_pool(const J& job, typename J::Index block) {
   for_each_tap(pooled, [&](auto offset) { add_to(total, load_pack<J::width>(job.in0 + offset)); });
 #pragma unroll
   for (int i = 0; i < J::width; ++i) {
-    total.at[i] *= J::scalar();
+    total.at[i] *= J::scale();
     if (fabs(total.at[i]) < infinity()) continue;
     // The sum may have overflowed where the average does not.
     total.at[i] = 0;
-    for_each_tap(pooled, [&](auto offset) { total.at[i] += job.in0[offset + i] * J::scalar(); });
+    for_each_tap(pooled, [&](auto offset) { total.at[i] += job.in0[offset + i] * J::scale(); });
   }
   store_pack(job.out0 + pooled.in_pooled(), total);
 }
@@ -122,6 +122,6 @@ DEVICE void sum_pool_grad(const J& job, typename J::Index block) {
   Pack<float, J::width> total = {};
   for_each_window(pixel, [&](const Pixel<J>& at) { add_to(total, load_pack<J::width>(job.in0 + at.in_pooled())); });
 #pragma unroll
-  for (int i = 0; i < J::width; ++i) total.at[i] *= J::scalar();
+  for (int i = 0; i < J::width; ++i) total.at[i] *= J::scale();
   store_pack(job.out0 + pixel.in_images(), total);
 }

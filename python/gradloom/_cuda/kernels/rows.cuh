@@ -73,7 +73,7 @@ template <class J>
 DEVICE void standardize(const J& job, typename J::Index block) {
   const Row<J> row(block);
   // Values are scaled by a power of two, which is exact, so that their squares stay in range.
-  float peak = fmax(sqrt(fabs(J::scalar())), 0x1p-125f);
+  float peak = fmax(sqrt(fabs(J::epsilon())), 0x1p-125f);
   row.each([&](auto at) { peak = fmax(peak, fabs(job.in0[at])); });
   peak = fold_threads<J::row_threads>(peak, [](float a, float b) { return fmax(a, b); });
   const float shrink = 1 / __uint_as_float(__float_as_uint(peak < 0x1p125f ? peak : 0x1p125f) & 0x7f800000u);
@@ -84,19 +84,22 @@ DEVICE void standardize(const J& job, typename J::Index block) {
   const float variance = row.sum([&](auto at) { return centred(at) * centred(at); }) / J::columns;
   // A positive epsilon must not underflow, or a row of equal values would give NaN.
   const float epsilon =
-      J::scalar() > 0 ? fmax(shrink * J::scalar() * shrink, 0x1p-125f) : shrink * J::scalar() * shrink;
+      J::epsilon() > 0 ? fmax(shrink * J::epsilon() * shrink, 0x1p-125f) : shrink * J::epsilon() * shrink;
   const float scale = 1 / sqrt(variance + epsilon);
   row.each([&](auto at) { job.out0[at] = centred(at) * scale; });
 }
 
-// Each thread sums a run of the row, then starts again from the total of the runs before it.
+DEVICE double widened(float value) { return value; }
+DEVICE uint64 widened(int64 value) { return value; }
+
+// Each thread sums a chunk of the row, then starts again from the total of the chunks before it.
 template <class J>
 DEVICE void cumulative_sum(const J& job, typename J::Index block) {
   using Index = typename J::Index;
-  using Total = typename J::Total;
-  constexpr Index kRun = (J::columns + J::row_threads - 1) / J::row_threads;
+  using Total = decltype(widened(job.in0[0]));
+  constexpr Index kChunk = (J::columns + J::row_threads - 1) / J::row_threads;
   const Row<J> row(block);
-  const Index first = row.lane * kRun, end = !row.exists ? 0 : first + kRun < J::columns ? first + kRun : J::columns;
+  const Index first = row.lane * kChunk, end = !row.exists ? 0 : first + kChunk < J::columns ? first + kChunk : J::columns;
   Total* const totals = shared_memory<Total>();
   Total total = 0;
   for (Index i = first; i < end; ++i) total += job.in0[row.start + i];
@@ -108,9 +111,9 @@ DEVICE void cumulative_sum(const J& job, typename J::Index block) {
 }
 
 // Whether element i, of value a, sorts before element j, of value b. Equal values keep their order.
-template <class J, class T>
+template <class J, bool kNanFirst = J::largest, class T>
 DEVICE bool precedes(T a, int64 i, T b, int64 j) {
-  if ((a != a) != (b != b)) return (a != a) == J::nan_first;
+  if ((a != a) != (b != b)) return (a != a) == kNanFirst;
   return a != a || a == b ? i < j : (a > b) == J::largest;
 }
 
@@ -124,7 +127,7 @@ template <class J>
 DEVICE void arg_extreme(const J& job, typename J::Index block) {
   using Best = Candidate<typename J::Value>;
   const auto better = [](Best a, Best b) {
-    return b.column < 0 || (a.column >= 0 && precedes<J>(a.value, a.column, b.value, b.column)) ? a : b;
+    return b.column < 0 || (a.column >= 0 && precedes<J, true>(a.value, a.column, b.value, b.column)) ? a : b;
   };
   const Row<J> row(block);
   Best best{0, -1};
