@@ -25,7 +25,7 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """Tuples, lists and dicts like `tree`, with `function` of all that they hold."""
     if isinstance(tree, dict):
         return {key: mapped(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         items = [mapped(function, item) for item in tree]
         return getattr(tree, "_make", type(tree))(items)
     return function(tree)
@@ -33,6 +33,9 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def _signature(value: Any, arrays: list[Array | Tensor]) -> tuple[Hashable, Any]:
     """What the graph depends on, and the value with `_Place`s in place of the data, which is added to `arrays`."""
+    if isinstance(value, np.ndarray):  # First, as this runs on every call.
+        arrays.append(np.asarray(value))
+        return (value.shape, natural_dtype(value)), _Place(len(arrays) - 1)
     if isinstance(value, dict):
         signature, items = _signature(tuple(value.values()), arrays)
         return (tuple(value), signature), dict(zip(value, items, strict=True))
@@ -44,9 +47,7 @@ def _signature(value: Any, arrays: list[Array | Tensor]) -> tuple[Hashable, Any]
         arrays.append(value)
         return None, value
     if isinstance(value, float | list) or hasattr(value, "__array__"):
-        array = np.asarray(value)
-        arrays.append(array)
-        return (array.shape, natural_dtype(array)), _Place(len(arrays) - 1)
+        return _signature(np.asarray(value), arrays)
     if not isinstance(value, Hashable):
         raise TypeError(
             f"compile: an argument must be an array or be hashable, and a {type(value).__name__} is neither"
@@ -99,7 +100,7 @@ class Compiled:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         arrays: list[Any] = []
-        signature, call = _signature((arguments, keywords), arrays)
+        signature, call = _signature((arguments, keywords or None), arrays)
         if any(isinstance(array, Tensor) for array in arrays):
             if self._optimizer is None:
                 return self._function(*arguments, **keywords)
@@ -147,7 +148,7 @@ class Compiled:
         start = context.zeros(())
         inputs = [context.input(array.shape, natural_dtype(array)) for array in arrays]
         arguments, keywords = _filled(call, inputs)
-        returned = self._function(*arguments, **keywords)
+        returned = self._function(*arguments, **keywords or {})
         outputs: list[Tensor] = []
 
         def place(item: object) -> object:
@@ -166,7 +167,7 @@ class Compiled:
             if not outputs:
                 raise TypeError(f"compile: the function must return tensors or a graph, not {type(returned).__name__}")
             graph = context.graph(*outputs)
-        watch.note_parameters(nodes := graph._handle.nodes(), start._handle)
+        watch.note_parameters(nodes := graph._handle.nodes(), start._handle, bool(self._optimizer) or graph is returned)
         # A model that is frozen whole after some steps stands still. One that starts so is a mistake, and is refused.
         if self._optimizer is not None and (not self.graphs or any(node.trainable for node in nodes)):
             graph = graph.backward(outputs[0]).optimize(self._optimizer)

@@ -61,19 +61,19 @@ class Watch:
                 self._follow(partial(len, attributes))
                 for key in list(attributes):
                     self.note_read(module, key)
-            else:
+            elif name != "__class__":
                 self._follow(partial(attributes.get, name, getattr(type(module), name, None)))
 
     def note_write(self, module: Any, name: str) -> None:
         """What a trace stores before it reads it, such as an activation, is its own."""
         self._seen.add((id(module), name))
 
-    def note_parameters(self, nodes: Iterable[_core.Tensor], start: _core.Tensor) -> None:
+    def note_parameters(self, nodes: Iterable[_core.Tensor], start: _core.Tensor, trains: bool) -> None:
         """`start` is a tensor that was made as the trace began."""
-        for node in nodes:
-            if node.op == "param":
+        for node in (node for node in nodes if node.op == "param"):
+            self._made_parameters |= node.id > start.id
+            if trains:
                 self._follow(partial(getattr, node, "trainable"))
-                self._made_parameters |= node.id > start.id
 
     @contextlib.contextmanager
     def recording(self, sources: list[object]) -> Iterator[None]:
@@ -204,13 +204,14 @@ def _generators_in_reach(sources: Iterable[object]) -> list[Any]:
 
 
 def _named_globals(function: FunctionType) -> list[object]:
-    """The values of the global names in a function, and of those like `module.name`."""
+    """The values of the global names in a function, and of `module.name` for modules that are not installed."""
     scopes, values = [function.__globals__], []
     names = {name for code in _codes(function) for name in code.co_names}
     for scope in scopes:
         for value in [scope[name] for name in names if name in scope]:
             values.append(value)
-            if type(value) is ModuleType and not any(vars(value) is known for known in scopes):
+            is_own = type(value) is ModuleType and "site-packages" not in str(vars(value).get("__file__"))
+            if is_own and not any(vars(value) is known for known in scopes):
                 scopes.append(vars(value))
     return values
 

@@ -60,6 +60,13 @@ def test_freezing_is_followed(ctx):
         gl.compile(lambda x: second * x, optimizer=gl.optim.SGD(1))(1.0)
 
 
+def test_freezing_is_followed_in_a_graph_that_the_function_returns(ctx):
+    first, second, optimizer = Scale(ctx, 0.0), Scale(ctx, 0.0), gl.optim.SGD(1)
+    step = gl.compile(lambda x: ctx.graph(loss := first(x) + second(x)).backward(loss).optimize(optimizer))
+    step(1.0), first.freeze(), step(1.0)
+    assert [first.factor.item(), second.factor.item()] == [-1, -2]
+
+
 def test_changed_layers_parameters_and_settings_are_followed(ctx):
     class Model(nn.Module):
         def forward(self, x):

@@ -37,7 +37,7 @@ class Trace:
         leaves = (context._wrap(node) for node in nodes if node.op in ("param", "state"))
         self.leaves = [leaf for leaf in leaves if leaf not in others]
         self.statistics = [context._wrap(node.inputs[1]) for node in nodes if node.op == "update_state"]
-        watch.note_parameters(nodes, start._handle)
+        watch.note_parameters(nodes, start._handle, trains=True)
         # Each mean is scaled by one over its weight in the logical batch, so that the pieces' gradients add up.
         self.minimized = add(
             share.total * (stepper.scales[index] if is_split or share.weight_per_sample else 1 / nonzero(share.weight))
