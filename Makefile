@@ -32,10 +32,11 @@ mnist: .venv-run/installed
 	.venv-run/bin/mnist-train $(MODEL) $(MODEL).gguf $(call mnist_files,train)
 	.venv-run/bin/mnist-eval $(MODEL).gguf $(call mnist_files,t10k)
 
-# A part of every layer's tests. Left out are those that start many processes, compile for CUDA or import much.
+# A part of every layer's tests. Left out are those that use much memory, compile for CUDA or import much.
 QUICK_TESTS := $(addprefix tests/,ops frontend files tools nn/test_nn.py cpu/test_unusual_graphs.py \
   cuda/test_cuda_dlpack.py onnx/test_onnx_import.py training/test_data.py training/test_fit.py test_cli.py \
-  test_promises.py) --ignore tests/frontend/test_robustness.py -k 'not jax and not steps_follow_pytorch'
+  test_promises.py) $(addprefix --ignore=tests/frontend/test_,memory.py robustness.py) \
+  -k 'not jax and not steps_follow_pytorch'
 
 check: lint build/check-site/installed
 	PYTHONPATH=$(abspath build/check-site) GRADLOOM_DATA= OMP_NUM_THREADS=1 \
