@@ -3,6 +3,7 @@
 #include "gradloom/bindings/bindings.h"
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/passes/passes.h"
 #include "gradloom/plan/inspect.h"
 
 namespace gradloom::bindings {
@@ -137,6 +138,11 @@ void bind_graphs(py::module_& module) {
           WithoutGil())
       .def(
           "freezing", [](const Runner& self) { return Runner::create(self.graph().freezing()); }, WithoutGil())
+      .def("decomposed_outputs",
+           [](const Runner& self, const std::set<std::string>& kept) {
+             const auto is_kept = [&](const OpDef& op) { return kept.contains(std::string(op.name)); };
+             return decompose(self.graph(), {.has_kernel = is_kept}).outputs;
+           })
       .def("backward", [](const Runner& self, const Tensor& loss,
                           bool accumulate) { return Runner::create(backward(self.graph(), loss, accumulate)); })
       .def("optimize", optimized, WithoutGil())

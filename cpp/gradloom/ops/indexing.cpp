@@ -75,15 +75,15 @@ Tensor index_operand(const Tensor& indices, const Shape& shape, int64_t axis) {
   return in_three_axes(broadcast_to(astype(indices, DType::Int64), shape), axis);
 }
 
-Tensor keep_triangle(std::string_view op, const Tensor& x, int64_t k, std::string_view comparison) {
+Tensor keep_triangle(std::string_view op, const Tensor& x, int64_t k, bool is_lower) {
   if (x.rank() < 2) fail(op, ": needs at least two axes, not ", x);
   // Floats compare faster, and they hold every position up to 2^24.
-  const int64_t rows = x.size(-2), columns = x.size(-1);
+  const int64_t rows = x.size(-2), columns = x.size(-1), offset = std::clamp(k, -rows, columns) + (is_lower ? 1 : -1);
   const DType dtype = rows + columns <= 1 << 24 ? DType::Float32 : DType::Int64;
-  const Tensor row = expand_dims(iota(x.context(), rows), {1}),
-               edge = row + integer_like(row, std::clamp(k, -rows, columns));
-  const Tensor is_kept = binary(comparison, astype(iota(x.context(), columns), dtype), astype(edge, dtype));
-  return where(is_kept, x, literal(x.context(), {}, x.dtype()));
+  const Tensor row = expand_dims(iota(x.context(), rows), {1}), column = astype(iota(x.context(), columns), dtype);
+  const Tensor first_dropped = astype(row + integer_like(row, offset), dtype);
+  return where(is_lower ? less(column, first_dropped) : less(first_dropped, column), x,
+               literal(x.context(), {}, x.dtype()));
 }
 
 }  // namespace
@@ -163,8 +163,8 @@ Tensor one_hot(const Tensor& indices, int64_t classes, DType dtype) {
   return astype(equal(expand_dims(checked, {-1}), all_classes), dtype);
 }
 
-Tensor tril(const Tensor& x, int64_t k) { return keep_triangle("tril", x, k, "less_equal"); }
-Tensor triu(const Tensor& x, int64_t k) { return keep_triangle("triu", x, k, "greater_equal"); }
+Tensor tril(const Tensor& x, int64_t k) { return keep_triangle("tril", x, k, true); }
+Tensor triu(const Tensor& x, int64_t k) { return keep_triangle("triu", x, k, false); }
 
 void fail_index(std::string_view op, int64_t index, int64_t size) {
   fail<IndexError>(op, ": index ", index, " is out of range for an axis of size ", size);

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from onnx import ModelProto, TensorProto, ValueInfoProto, external_data_helper, helper, numpy_helper
 
+from ... import _core
 from ..._files import replacing
 from ..._frontend import Graph
 from ..._version import __version__
@@ -57,9 +58,10 @@ def save(
 
 
 def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
-    outputs = graph._handle.outputs
+    outputs = graph._handle.decomposed_outputs(set(RULES))
+    every = _core.topological_order(outputs)
     output_ids = {node.id for node in outputs}
-    nodes = _needed(graph._handle.nodes(), set(output_ids), lambda node: ([x.id for x in operands(node)], [node.id]))
+    nodes = _needed(every, set(output_ids), lambda node: ([x.id for x in operands(node)], [node.id]))
     if refused := sorted({node.op for node in nodes} - RULES.keys() - {"input", "param"}):
         raise UnsupportedError("save: ONNX has no form for " + ", ".join(op + _HINTS.get(op, "") for op in refused))
     inputs = sorted((node for node in nodes if node.op == "input"), key=lambda node: node.id)

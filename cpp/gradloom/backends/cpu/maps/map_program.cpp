@@ -146,6 +146,7 @@ int MapProgram::compile(const MapStep& map, int index, const Indices& values, co
   }
   if (const int value = name == "where" && is_float(dtype) ? compile_choice(map, instruction, values) : -1; value >= 0)
     return rounded(value, dtype);
+  if (const int value = compile_pair(map, instruction, values); value >= 0) return value;
   const bool on_integers = is_integer(map.code[instruction.args.back()].dtype);
   const MapFunction function = find_named(on_integers ? kernels_.integer_maps : kernels_.float_maps, name);
   if (!function) {
@@ -156,6 +157,18 @@ int MapProgram::compile(const MapStep& map, int index, const Indices& values, co
   }
   const int value = add_call(function, dtype, args);
   return dtype == DType::Bool && name != "add" ? value : rounded(value, dtype);
+}
+
+// An op and the float32 difference that it starts from are one loop, if the kernels have that pair.
+int MapProgram::compile_pair(const MapStep& map, const Instruction& outer, const Indices& values) {
+  const Instruction& inner = map.code[outer.args[0]];
+  if (!is_named(inner, "subtract") || inner.dtype != DType::Float32 ||
+      std::ranges::count(outer.args, outer.args[0]) > 1)
+    return -1;
+  Indices args{values[inner.args[0]], values[inner.args[1]]};
+  if (outer.args.size() > 1) args.push_back(values[outer.args[1]]);
+  const MapFunction function = find_named(kernels_.float_maps, std::string(outer.op->name) + " of subtract");
+  return function && std::ranges::count(args, -1) == 0 ? add_call(function, outer.dtype, args) : -1;
 }
 
 // A choice between floats that a comparison of floats decides is one loop, in the forms that clip and leaky ReLU have.
@@ -173,8 +186,11 @@ int MapProgram::compile_choice(const MapStep& map, const Instruction& where, con
       return call("a from b to c", {raised->args[0], raised->args[1], values[low]});
     return call("b < a ? b : a", {values[high], values[low]});
   }
-  const bool is_zero = map.code[low].kind == Instruction::Kind::Constant && map.code[low].constant.real == 0;
-  if (!is_zero) return -1;
+  const auto is_constant_zero = [&](int value) {
+    return map.code[value].kind == Instruction::Kind::Constant && map.code[value].constant.same_bits({});
+  };
+  if (is_constant_zero(other)) return call("a < b ? c : 0", {values[low], values[high], values[chosen]});
+  if (!is_constant_zero(low)) return -1;
   const Instruction& scaled = map.code[other];
   if (chosen == high && is_named(scaled, "multiply") && scaled.args[0] == high)
     return call("0 < a ? a : a * b", {values[high], values[scaled.args[1]]});

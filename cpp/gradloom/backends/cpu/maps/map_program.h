@@ -74,6 +74,7 @@ class MapProgram {
   int rounded(int value, DType dtype);
   int converted(int value, DType dtype);
   int compile(const MapStep& map, int index, const Indices& values, const std::vector<bool>& is_absorbed);
+  int compile_pair(const MapStep& map, const Instruction& outer, const Indices& values);
   int compile_choice(const MapStep& map, const Instruction& where, const Indices& values);
   void skip_conversions(Access& output) const;
   void drop_unused_calls();
