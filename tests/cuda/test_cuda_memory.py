@@ -74,7 +74,7 @@ def test_only_the_setup_behind_a_changed_leaf_runs_again(emulated_gpu):
     assert unchanged + 1 == launches_for([2, 1, 1]) < first
 
 
-def test_a_frozen_graph_does_not_spoil_a_setup_that_it_shares(gpu):
+def test_frozen_and_live_graphs_keep_their_own_setup_results(gpu):
     ctx = gl.Context("cuda")
     x, weight = ctx.input(2), ctx.param([1.0, 2.0])
     y = x * gl.cumulative_sum(weight, axis=0)

@@ -56,10 +56,11 @@ class Allocation:
     def release(self, stream):
         """Like CuPy's pool, gives the memory at once to the next work on the stream that it was taken for."""
         self.is_live = False
-        stream.queue.append(self._overwrite) if stream else self._overwrite()
+        stream.queue.append(self._take_back) if stream else self._take_back()
 
-    def _overwrite(self):
+    def _take_back(self):
         ctypes.memset(self.ptr, 0xFF, self.size)
+        kernels.threads().remove_allocation(self.ptr, self.size)
 
 
 class Pointer:

@@ -32,7 +32,7 @@ def _shared_library(source, options, mode=ctypes.RTLD_LOCAL):
 @functools.cache
 def threads():
     library = _shared_library((HERE / "threads.cpp").read_text(), ["-O1"], ctypes.RTLD_GLOBAL)
-    library.add_allocation.argtypes = [ctypes.c_size_t] * 2
+    library.add_allocation.argtypes = library.remove_allocation.argtypes = [ctypes.c_size_t] * 2
     library.run_grid.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_size_t]
     library.run_grid.restype = ctypes.c_char_p
     return library

@@ -158,6 +158,7 @@ void finish_copies(int pending) {
 }
 
 extern "C" void add_allocation(uintptr_t start, uintptr_t size) { allocations[start + size] = start; }
+extern "C" void remove_allocation(uintptr_t start, uintptr_t size) { allocations.erase(start + size); }
 extern "C" void forget_allocations() { allocations.clear(); }
 
 // Returns what went wrong, or null.
