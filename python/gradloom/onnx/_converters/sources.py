@@ -8,18 +8,17 @@ from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import MAX_FOLDED_SIZE, Value, chosen_dtype, is_float
-from .registry import Call, Ints, converts
+from .registry import Call, Ints, converts, formulas
+
+_ZERO = np.float32(0)
+
+formulas(Ints, ConstantOfShape=lambda shape, *, value=_ZERO: np.broadcast_to(value.reshape(()), shape))
 
 
 @converts("Constant")
 def constant(*inputs: Value) -> Value:
     """Names no attribute, so that the forms which the parser does not take, sparse and text, are refused."""
     raise ValueError("it has no value")
-
-
-@converts("ConstantOfShape")
-def constant_of_shape(shape: Ints, *, value: Array | None = None) -> Array:
-    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
 
 
 @converts("Range")
