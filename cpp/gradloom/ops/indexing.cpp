@@ -1,8 +1,12 @@
 #include "gradloom/ops/indexing.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
+#include "gradloom/ops/reductions.h"
 #include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
@@ -85,6 +89,44 @@ Tensor keep_triangle(std::string_view op, const Tensor& x, int64_t k, bool is_lo
   return where(is_lower ? less(column, first_dropped) : less(first_dropped, column), x,
                literal(x.context(), {}, x.dtype()));
 }
+
+Tensors comparable(Tensors inputs) {
+  if (inputs.at(0).rank() != 1) fail("searchsorted: the sorted tensor must have one axis, and it is ", inputs[0]);
+  const DType dtype = accumulator_of(promote(inputs[0].dtype(), inputs.at(1).dtype()));
+  return {astype(inputs[0], dtype), astype(inputs[1], dtype)};
+}
+
+void searchsorted_loop(const ReferenceCall& call) {
+  const Row sorted = row_at(call.in[0], {0});
+  const auto is_less = [&](Scalar a, Scalar b) {
+    return is_float(call.in[0].dtype) ? a.real < b.real || (std::isnan(b.real) && !std::isnan(a.real))
+                                      : a.integer < b.integer;
+  };
+  for_each_index(call.out[0].layout.shape, [&](const Ints& at) {
+    const Scalar value = call.in[1].get(at);
+    const auto comes_before = [&](Scalar x) {
+      return call.attrs.flag("right") ? !is_less(value, x) : is_less(x, value);
+    };
+    call.out[0].set(at, Scalar::of_integer(std::ranges::count_if(sorted, comes_before)));
+  });
+}
+
+Tensors decomposed_searchsorted(const Tensors& inputs, const Attrs& attrs) {
+  const auto is_less = [](const Tensor& a, const Tensor& b) { return where(equal(b, b), less(a, b), equal(a, a)); };
+  const Tensor &sorted = inputs[0], values = expand_dims(inputs[1], {-1});
+  return {sum(attrs.flag("right") ? unary("logical_not", is_less(values, sorted)) : is_less(sorted, values), Ints{-1})};
+}
+
+// (sorted, values): how many of the sorted elements come before each value. NaN is the largest.
+const OpDef kSearchSorted{.name = "searchsorted",
+                          .attributes = {{"right", AttrType::Flag}},
+                          .prepare = comparable,
+                          .infer = [](const OpDef&, const Tensors& inputs,
+                                      const Attrs&) { return TensorType{DType::Int64, inputs[1].shape()}; },
+                          .divisions = [](const Shapes&, const Shape& output,
+                                          const Attrs&) { return along_all_but({}, {{}, output}, output); },
+                          .reference = searchsorted_loop,
+                          .decompose = decomposed_searchsorted};
 
 }  // namespace
 
@@ -170,6 +212,6 @@ void fail_index(std::string_view op, int64_t index, int64_t size) {
   fail<IndexError>(op, ": index ", index, " is out of range for an axis of size ", size);
 }
 
-OpList indexing_ops() { return {&kGather, &kScatterAdd}; }
+OpList indexing_ops() { return {&kGather, &kScatterAdd, &kSearchSorted}; }
 
 }  // namespace gradloom

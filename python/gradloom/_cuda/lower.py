@@ -99,6 +99,17 @@ def _indexing(step: KernelStep, lowering: Lowering) -> list[Job]:
     return [*zeroing(step, lowering), _job("scatter_by_atomics", "indexing", step, source.count, **sizes)]
 
 
+_BINARY_SEARCH = """
+  const auto is_less = [](Value a, Value b) { return a < b || (b != b && a == a); };
+  Index low = 0, high = size;
+  while (low < high) {
+    const Index middle = low + (high - low) / 2;
+    if (right ? !is_less(in1[at], in0[middle]) : is_less(in0[middle], in1[at])) low = middle + 1;
+    else high = middle;
+  }
+  out0[at] = low;
+"""
+
 # An op that is missing here runs as its decomposition.
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("matmul", "conv", "conv_input_grad", "conv_filter_grad"), product_jobs),
@@ -106,6 +117,7 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("softmax", "log_softmax", "standardize", "label_loss", "cumulative_sum", "arg_extreme"), _rows),
     **dict.fromkeys(("gather", "scatter_add"), _indexing),
     "argsort": _argsort,
+    "searchsorted": per_element(_BINARY_SEARCH, lambda step: {"size": step.inputs[0].count}),
     "iota": per_element("out0[at] = at;"),
     "random": per_element("out0[at] = random_unit(in0[0], in0[1], stream, at);"),
 }

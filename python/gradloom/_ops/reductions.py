@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from .. import _core
 from .._frontend.blame import variant
-from .._frontend.objects import Axes, Tensor, call, handle_of
+from .._frontend.objects import Axes, Tensor, TensorLike, call, handle_of, operands
 
 
 def _in_dtype(dtype: DTypeLike | None, function: Callable[..., _core.Tensor], x: Tensor, *arguments: object) -> Tensor:
@@ -66,6 +66,14 @@ def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
 
 def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
     return call(_core.take_along_axis, x, argsort(x, axis, descending), axis)
+
+
+def searchsorted(x1: TensorLike, x2: TensorLike, side: str = "left") -> Tensor:
+    """Where each element of `x2` would go in the sorted vector `x1`: before its equals, or after them if "right"."""
+    if side not in ("left", "right"):
+        raise ValueError(f"searchsorted: side {side!r} is neither 'left' nor 'right'")
+    x1, x2 = operands(x1, x2)
+    return x1.context._wrap(_core.apply("searchsorted", [x1._handle, x2._handle], {"right": side == "right"})[0])
 
 
 def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:

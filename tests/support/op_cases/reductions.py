@@ -2,7 +2,9 @@
 
 import math
 
-from .case import DTYPES, mask, normal, row, sample, torch, uniform, whole
+import numpy as np
+
+from .case import DTYPES, given, mask, normal, row, sample, torch, uniform, whole
 
 AXES = [
     ((), None),
@@ -114,5 +116,21 @@ def _along_one_axis():
             yield row(op, [normal(*shape, std=2)], theirs, {"axis": axis}, second_derivatives=True)
 
 
+def _searches():
+    def theirs(x1, x2, side):
+        return torch.as_tensor(np.searchsorted(x1.detach().numpy(), x2.detach().numpy(), side))
+
+    ends = [-math.inf, -1, 0, 0, 2, math.inf, math.nan, math.nan]
+    for side in ("left", "right"):
+        for operands in [
+            (given([-2, 0, 0, 0, 1, 3, 3]), whole(-3, 5, 5, 67, dtype="float32")),
+            (given([2**60, 2**60 + 1, 2**60 + 1], "int64"), given([0, 2**60 + 1, 2**60 + 2], "int64")),
+            (given([1, 2], "uint8"), given(1.5)),
+            (given(ends), given(ends)),
+            (normal(0), normal(3)),
+        ]:
+            yield row("searchsorted", operands, theirs, {"side": side}, gradients=False, generic=False)
+
+
 def cases():
-    return [*_reductions(), *_along_one_axis()]
+    return [*_reductions(), *_along_one_axis(), *_searches()]

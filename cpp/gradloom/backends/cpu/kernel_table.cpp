@@ -1,6 +1,7 @@
 // The table from op to job. A new op needs a line in it, and a short kernel can be written just above it.
 #include "gradloom/backends/cpu/kernel_table.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "gradloom/backends/cpu/gemm/gemm.h"
@@ -41,6 +42,26 @@ JobPtr cumulative_sum_job(const KernelStep& step, const Setting& setting) {
                                                                                                              setting);
 }
 
+template <class Element>
+JobPtr binary_searches(const KernelStep& step, const Setting& setting) {
+  const int64_t size = step.inputs[0].layout.count();
+  const bool right = step.attrs.flag("right");
+  return range_job(
+      setting, element_count(step.shape()), 50, [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
+        const auto is_less = [](Element a, Element b) { return a < b || (b != b && a == a); };
+        const Element* sorted = frame.operand<Element>(0);
+        for (int64_t i = first; i < end; ++i) {
+          const Element value = frame.operand<Element>(1)[i];
+          const auto comes_before = [&](Element x) { return right ? !is_less(value, x) : is_less(x, value); };
+          frame.operand<int64_t>(2)[i] = std::partition_point(sorted, sorted + size, comes_before) - sorted;
+        }
+      });
+}
+
+JobPtr searchsorted_job(const KernelStep& step, const Setting& setting) {
+  return (is_float(step.inputs[0].dtype) ? binary_searches<float> : binary_searches<int64_t>)(step, setting);
+}
+
 constexpr Named<JobMaker*> kKernelTable[] = {
     {"matmul", product_job},
     {"conv", product_job},
@@ -60,6 +81,7 @@ constexpr Named<JobMaker*> kKernelTable[] = {
     {"argsort", argsort_job},
     {"gather", gather_job},
     {"scatter_add", scatter_add_job},
+    {"searchsorted", searchsorted_job},
     {"iota", iota_job},
     {"random", random_job},
     {"host_call", host_call_job},
