@@ -72,9 +72,6 @@ MISTAKES = [
     ("x.reshape(labels)", TypeError, "reshape: shape", "not Tensor", "fixed when a graph is built"),
     ("ctx.zeros((2, labels[1]))", TypeError, "zeros: shape", "fixed when a graph is built"),
     ("gl.sum(x, labels[0])", TypeError, "sum: axis", "fixed when a graph is built"),
-    ("gl.concat([x, x], labels[0])", TypeError, "concat: axis", "fixed when a graph is built"),
-    ("gl.one_hot(labels, labels[1])", TypeError, "one_hot: num_classes", "fixed when a graph is built"),
-    ("gl.leaky_relu(x, w[0, 0])", TypeError, "leaky_relu: negative_slope", "fixed when a graph is built"),
     ("ctx.input((2,), name=3)", TypeError, "name must be a string"),
 ]
 
@@ -96,6 +93,15 @@ def test_mistakes(backend, mistake):
     assert "\n" not in str(raised.value)
 
 
+def test_a_tensor_that_can_change_serves_as_a_setting_with_a_warning():
+    ctx = gl.Context()
+    with pytest.warns(UserWarning, match='keeps the value that "slope"'):
+        assert gl.leaky_relu(ctx.constant(-4.0), ctx.param(0.5, name="slope")).item() == -2
+    with pytest.warns(UserWarning, match="fixed when a graph is built"):
+        assert gl.one_hot(ctx.constant([0]), ctx.state(3)).shape == (1, 3)
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_tensor_that_cannot_change_serves_as_a_setting():
     labels = gl.Context().constant([0, 2])
     assert gl.one_hot(labels, labels.max() + 1).numpy().tolist() == [[1, 0, 0], [0, 0, 1]]

@@ -45,11 +45,13 @@ Ints integers_in(py::handle values) {
   return result;
 }
 
-bool is_changing_tensor(py::handle value) {
+void warn_if_changing_tensor(py::handle value) {
   const std::optional<Tensor> tensor = handle_in(value);
-  return tensor && std::ranges::any_of(topological_order({*tensor}), [](const Tensor& node) {
-           return node.op().kind == OpKind::Leaf && !node.made_by(kConstant);
-         });
+  const auto can_change = [](const Tensor& node) { return node.op().kind == OpKind::Leaf && !node.made_by(kConstant); };
+  if (!tensor || std::ranges::none_of(topological_order({*tensor}), can_change)) return;
+  const std::string message = text("settings are fixed when a graph is built, so the op keeps the value that ", *tensor,
+                                   " has now, and gives it no gradient; pass tensor.item() if that is meant");
+  if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) throw py::error_already_set();
 }
 
 void refuse(py::handle value, std::string_view wanted) {

@@ -10,12 +10,8 @@ namespace gradloom::bindings {
 
 // `wanted` completes "must be".
 [[noreturn]] void refuse(py::handle value, std::string_view wanted);
-// A setting is read once, so a tensor may stand for it only if its value cannot change.
-bool is_changing_tensor(py::handle value);
-// Of the tensor that a gradloom.Tensor wraps.
-std::optional<Tensor> handle_in(py::handle value);
-// One integer or several. Unlike pybind11's conversion, this takes only what Python takes as an index.
-Ints integers_in(py::handle values);
+// A setting is read once, which is a surprise if it is a tensor whose value can change.
+void warn_if_changing_tensor(py::handle value);
 
 template <class T>
 std::string_view description(const T*) {
@@ -35,8 +31,9 @@ std::string_view description(const std::optional<T>*) {
 template <class T>
 T convert(py::handle value) {
   py::detail::make_caster<T> caster;
-  if (!caster.load(value, false) && (is_changing_tensor(value) || !caster.load(value, true))) {
-    refuse(value, description(static_cast<const T*>(nullptr)));
+  if (!caster.load(value, false)) {
+    if (!caster.load(value, true)) refuse(value, description(static_cast<const T*>(nullptr)));
+    warn_if_changing_tensor(value);
   }
   return py::detail::cast_op<const T&>(caster);
 }
