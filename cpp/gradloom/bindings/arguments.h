@@ -12,6 +12,10 @@ namespace gradloom::bindings {
 [[noreturn]] void refuse(py::handle value, std::string_view wanted);
 // A setting is read once, which is a surprise if it is a tensor whose value can change.
 void warn_if_changing_tensor(py::handle value);
+// Of the tensor that a gradloom.Tensor wraps.
+std::optional<Tensor> handle_in(py::handle value);
+// One integer or several. Unlike pybind11's conversion, this takes only what Python takes as an index.
+Ints integers_in(py::handle values);
 
 template <class T>
 std::string_view description(const T*) {
