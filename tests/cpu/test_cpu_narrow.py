@@ -37,7 +37,7 @@ def check(ctx, tensor, expected, converts=False):
 def test_narrow_weights_on_either_side(isa, dtype, transposed):
     stored = uniform((779, 701), dtype)
     exact = stored.astype(float).T if transposed else stored.astype(float)
-    for rows, threads in [(1, 1), (2, 3), (7, 1), (8, 2), (12, 3), (17, 1), (67, 3), (203, 2)]:
+    for rows, threads in [(1, 1), (2, 3), (7, 1), (8, 2), (11, 3), (16, 1), (17, 1), (67, 3), (203, 2)]:
         ctx = gl.Context(threads=threads)
         w = ctx.constant(stored).T if transposed else ctx.constant(stored)
         x, y = uniform((rows, len(exact))), uniform((rows, exact.shape[1]))

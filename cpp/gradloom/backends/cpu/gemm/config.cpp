@@ -229,7 +229,8 @@ class BlockedChooser {
   BlockedConfig config_;
 };
 
-// The most rows that skinny_by_rows takes. Up to here, packed weights would be no faster than the weights as they lie.
+// The most rows that skinny_by_rows takes in one pass over b. Up to here, packed weights would be no faster than the
+// weights as they lie.
 constexpr int64_t kMostStreamingRows = 8;
 
 std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Setting& setting) {
@@ -245,8 +246,9 @@ std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Sett
   const auto [m, n, k, a, b] = MatrixPair(problem, is_transposed);
   if (m > kMostRows || k > kMostK || a.type.is_narrow()) return std::nullopt;
   const bool takes_dots = a.column_stride == 1 && b.row_stride == 1 && k >= kLeastLengthPerRow * m;
-  const bool takes_rows =
-      m <= kMostStreamingRows && b.column_stride == 1 && (!is_transposed || m == 1) && n >= kLeastLengthPerRow * m;
+  // Two passes over a narrow b read no more than one over float32.
+  const bool takes_rows = (m <= kMostStreamingRows || b.type.is_narrow()) && b.column_stride == 1 &&
+                          (!is_transposed || m == 1) && n >= kLeastLengthPerRow * m;
   if (!takes_dots && !takes_rows) return std::nullopt;
 
   const int64_t gemms = problem.count(),

@@ -121,7 +121,7 @@ struct OperandKernels {
   // Copies b[b_rows[p] + j * column_stride] to float32 panels of [k][nr], `panel_stride` apart, padded with zeros.
   void (*pack_b)(float* out, int64_t panel_stride, int64_t nr, const void* b, const int64_t* b_rows,
                  int64_t column_stride, int64_t k, int64_t n);
-  // Products of a few float32 rows, with no packing. The first wants b's rows contiguous, and at most 8 rows and
+  // Products of a few float32 rows, with no packing. The first wants b's rows contiguous, and at most 16 rows and
   // kMostSkinnySums results. The second wants a's rows and b's columns contiguous. Both overwrite c.
   SkinnyKernel skinny_by_rows, skinny_by_dots;
 };

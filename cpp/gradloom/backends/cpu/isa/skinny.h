@@ -73,7 +73,11 @@ void skinny_by_rows(const Grid& a, const Grid& b, const Grid& c, int64_t rows, i
   constexpr decltype(&skinny_rows<Element, 1>) kByRows[] = {
       skinny_rows<Element, 1>, skinny_rows<Element, 2>, skinny_rows<Element, 3>, skinny_rows<Element, 4>,
       skinny_rows<Element, 5>, skinny_rows<Element, 6>, skinny_rows<Element, 7>, skinny_rows<Element, 8>};
-  kByRows[rows - 1](a, b, c, columns, depth);
+  const int64_t upper = rows > 8 ? rows / 2 : rows;
+  kByRows[upper - 1](a, b, c, columns, depth);
+  if (upper == rows) return;
+  kByRows[rows - upper - 1]({floats(a) + upper * a.row_stride, a.row_stride, a.column_stride}, b,
+                            {floats(c) + upper * c.row_stride, c.row_stride, c.column_stride}, columns, depth);
 }
 
 template <class Element, int kRows, int kColumns>
