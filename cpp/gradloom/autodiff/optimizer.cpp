@@ -87,6 +87,7 @@ Optimizer::Slot& Optimizer::slot_of(const Tensor& param) {
   if (!param.made_by(kParam)) fail("optimizer: ", param, " is not a parameter");
   if (!settings_tensor_) {
     settings_tensor_ = make_leaf(param.context(), kState, {kSettingCount}).set_name("optimizer.settings");
+    for (int64_t i = 0; i < kSettingCount; ++i) each_setting_.push_back(element(settings_tensor_, i));
     upload_settings();
   }
   if (param.context() != settings_tensor_.context())
@@ -112,7 +113,7 @@ void Optimizer::set_weight_decay(const Tensor& param, double weight_decay) {
   slot.weight_decay = weight_decay;
 }
 
-Tensor Optimizer::setting(int64_t index) const { return element(settings_tensor_, index); }
+Tensor Optimizer::setting(int64_t index) const { return each_setting_[index]; }
 
 Tensor Optimizer::optional_setting(int64_t index) {
   if (values_of(settings_)[index] != 0) return setting(index);

@@ -69,6 +69,7 @@ class Optimizer {
   Rule rule_;
   Settings settings_;
   Tensor settings_tensor_;
+  Tensors each_setting_;  // Its elements, which all parameters and graphs share.
   uint32_t omitted_settings_ = 0;
   std::unordered_map<uint64_t, std::shared_ptr<Slot>> slots_;  // By the parameter's id.
 };

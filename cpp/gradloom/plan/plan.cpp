@@ -42,11 +42,26 @@ Schedule schedule_of(const Graph& source, const Target& target) {
   return schedule;
 }
 
+// A program may keep dozens of plans, and the passes leave their lists half empty.
+void trim(Steps& steps) {
+  steps.shrink_to_fit();
+  for (Step& step : steps) {
+    if (auto* region = step.as<Region>()) trim(region->steps);
+    if (auto* map = step.as<MapStep>()) {
+      map->inputs.shrink_to_fit();
+      map->outputs.shrink_to_fit();
+      map->code.shrink_to_fit();
+    }
+  }
+}
+
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Target& target) {
   Plan plan{schedule_of(graph, target)};
   plan_memory(plan, target.arena_slack);
+  trim(plan.steps);
+  plan.buffers.shrink_to_fit();
   return plan;
 }
 

@@ -63,6 +63,8 @@ MapProgram::MapProgram(const MapStep& map, const Kernels& kernels, int64_t tile_
                   .copy = copies[static_cast<int>(operand.dtype)],
                   .is_direct = operand.dtype == DType::Float32 || operand.dtype == DType::Int64};
   };
+  inputs_.reserve(map.inputs.size());
+  outputs_.reserve(map.outputs.size());
   for (const Operand& operand : map.inputs) {
     Access& input = inputs_.emplace_back(access(operand, kernels.load));
     input.is_uniform = input.column_stride == 0 && (input.row_stride == 0 || tile_rows == 1);
@@ -87,6 +89,7 @@ MapProgram::MapProgram(const MapStep& map, const Kernels& kernels, int64_t tile_
   if (dtypes_.size() > kMaxMapValues || inputs_.size() + outputs_.size() > kMaxMapOperands)
     fail<std::logic_error>("a map is too large for the CPU");
   drop_unused_calls();
+  calls_.shrink_to_fit();
   assign_slots(map);
   is_plain_copy_ = calls_.empty() && inputs_.size() == 1 && outputs_.size() == 1 && !outputs_[0].is_reduced &&
                    outputs_[0].value == inputs_[0].value && inputs_[0].is_direct &&
