@@ -17,6 +17,7 @@ VIEWS = {
     "transposed anew": lambda p, t: p.T[:, t : t + 8],
     "flattened anew": lambda p, t: p.reshape(-1)[16 * t : 16 * t + 100],
     "both axes": lambda p, t: p[t : t + 8] if t % 2 else p[:, t % 16][t : t + 8] if t < 20 else p[t],
+    "scaled anew": lambda p, t: (p * 0.5)[t : t + 8],
 }
 
 
@@ -76,6 +77,25 @@ def test_narrow_weights_are_never_held_as_float32(dtype, rows):
     weight = ctx.constant(np.ones((1024, 512)), dtype)
     graph = ctx.graph(gl.linear(ctx.input((rows, 512)), weight))
     assert graph.arena_bytes + graph._handle.persistent_bytes() < weight.size // 4
+
+
+def test_a_lookup_converts_only_the_rows_that_it_picks():
+    ctx = gl.Context()
+    data, ids = np.random.default_rng(0).normal(size=(2000, 64)).astype(np.float16), ctx.input(3, "int64")
+    graph = ctx.graph(gl.embedding(ids, ctx.constant(data).astype("float32")))
+    np.testing.assert_array_equal(graph.run({ids: [5, 1999, 5]}), data[[5, 1999, 5]])
+    assert graph.arena_bytes + graph._handle.persistent_bytes() < data.size // 4
+
+
+def test_a_large_mask_is_not_kept_although_the_setup_reads_it():
+    ctx, length = gl.Context(), 520
+    data = np.random.default_rng(0).normal(size=(1, length, 4)).astype(np.float32)
+    x, mask = ctx.input(data.shape), gl.tril(ctx.ones((length, length), "bool"))
+    graph = ctx.graph(gl.scaled_dot_product_attention(x, x, x, attn_mask=mask))
+    expected = torch.nn.functional.scaled_dot_product_attention(*[torch.tensor(data)] * 3, is_causal=True)
+    for _ in range(2):
+        np.testing.assert_allclose(graph.run({x: data}), expected, atol=1e-5)
+    assert graph._handle.persistent_bytes() < 10 * length
 
 
 def test_weights_that_are_folded_and_then_packed_pass_through_the_arena_one_by_one():

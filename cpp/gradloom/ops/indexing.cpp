@@ -50,6 +50,13 @@ Tensor scatter_into_zeros(const Tensor& updates, const Tensor& indices, int64_t 
   return apply_op(kScatterAdd, {astype(updates, accumulator_of(updates.dtype())), indices}, attrs.with("size", size));
 }
 
+// Converts the few elements that are picked, and not the whole table.
+Tensor gather_before_cast(const Tensor& y) {
+  const Tensor &table = y.input(0), &cast = table.made_by(kReshape) ? table.input(0) : table;
+  if (!cast.made_by(kCast) || y.count() >= table.count()) return {};
+  return astype(apply_op(kGather, {reshape(cast.input(0), table.shape()), y.input(1)}, y.attrs()), y.dtype());
+}
+
 Tensor take_checked(std::string_view op, const Tensor& x, const Tensor& indices, int64_t axis, bool wraps) {
   check_same_context(op, x, indices);
   check_integer(op, indices);
@@ -139,6 +146,7 @@ const OpDef kGather{
         [](const Tensor& y, const Tensor& g) {
           return Tensors{scatter_into_zeros(g, y.input(1), y.input(0).size(1), y.attrs().with("rechecks", true)), {}};
         },
+    .simplify = gather_before_cast,
     .divisions = [](const Shapes&, const Shape&,
                     const Attrs&) { return Divisions{{{0, 0}, 0}, {{Division::kWhole, 1}, 1}, {{2, 2}, 2}}; },
     .reference = gather_loop,

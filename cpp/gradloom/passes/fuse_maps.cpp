@@ -92,6 +92,11 @@ class Fusion {
       const bool is_copy = map.code.size() == 1;
       if (!is_copy && !(map.reduces() && map.outputs.size() == 1) && element_count(map.shape()) > kSmallMap)
         return position;
+      // Storing a piece early would hold the whole buffer for as long as the piece would have waited.
+      const auto is_mostly_zeros = [&](const Operand& output) {
+        return schedule_.buffers[output.buffer].is_mostly_zeros;
+      };
+      if (std::ranges::any_of(map.outputs, is_mostly_zeros)) return position;
       const int producer = last_conflict(map);
       if (producer < last_fallible_ && schedule_.writes_leaf(steps_[position])) return position;
       return map_at(producer) && join(producer, position, producer) ? producer : position;

@@ -13,6 +13,8 @@ namespace {
 
 // Up to this many pieces, an assembly inside another is filled from its own pieces, which can then fuse.
 constexpr size_t kNestedPieces = 8;
+// Beside an assembly this many times their size, one more copy of its pieces costs next to nothing.
+constexpr int64_t kSparseRatio = 8;
 
 // Where a tensor is. A literal, seen through any views, has a shape and no buffer.
 struct Value {
@@ -227,6 +229,9 @@ class Lowering {
   Operand lower_assembly(const Tensor& node) {
     const Operand result = new_operand(node.type(), preferred_order(node));
     schedule_.buffers[result.buffer].is_assembled = true;
+    int64_t filled = 0;
+    for (const Tensor& piece : node.inputs()) filled += piece.count();
+    schedule_.buffers[result.buffer].is_mostly_zeros = filled < node.count() / kSparseRatio;
     fill_assembly(node, result, false);
     return result;
   }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "gradloom/passes/passes.h"
 
@@ -9,7 +10,8 @@ namespace {
 constexpr int64_t kNegligibleBytes = 256 << 10;
 
 // Marks what depends on invariant leaves alone. Gives for each such buffer the most that it is worth keeping: a result
-// of maps, such as a conversion or a mask, is quickly made again, so it may not outgrow the leaves behind it.
+// of maps, such as a conversion or a mask, is quickly made again, so it may not outgrow the leaves and the costly
+// results behind it.
 std::vector<int64_t> mark_invariant_buffers(Schedule& schedule) {
   auto& buffers = schedule.buffers;
   std::vector<int64_t> worth(buffers.size());
@@ -28,8 +30,8 @@ std::vector<int64_t> mark_invariant_buffers(Schedule& schedule) {
     const bool is_costly = kernel ? !reads.empty() : step.as<MapStep>()->reduces();
     for (int output : writes) {
       if (varies) buffers[output].is_invariant = false;
-      if (is_costly) worth[output] = kMaxElements;
       for (int input : reads) worth[output] = std::min(worth[output] + worth[input], kMaxElements);
+      if (is_costly) worth[output] = buffers[output].bytes;
     }
   }
   return worth;
@@ -40,25 +42,35 @@ std::vector<int64_t> mark_invariant_buffers(Schedule& schedule) {
 void hoist_setup(Schedule& schedule) {
   auto& buffers = schedule.buffers;
   const std::vector<int64_t> worth = mark_invariant_buffers(schedule);
-  const auto is_hoisted = [&](const Step& step) { return buffers[step.writes()[0]].is_invariant; };
+  // A wasteful result that the setup also needs is made twice, and the setup's copy gets a buffer of its own.
+  std::vector<int> in_setup(buffers.size());
+  std::iota(in_setup.begin(), in_setup.end(), 0);
+  std::vector<bool> is_read_by_setup(buffers.size()), is_read_by_run(buffers.size());
   // Last step first, as one that stays in the run would need its own inputs kept instead.
-  std::vector<bool> is_read_by_setup(buffers.size());
   for (auto step = schedule.steps.rbegin(); step != schedule.steps.rend(); ++step) {
-    const Indices writes = step->writes();
-    const auto is_wasteful = [&](int output) {
-      return buffers[output].bytes > std::max(worth[output], kNegligibleBytes);
-    };
-    if (std::ranges::any_of(writes, is_wasteful) &&
-        std::ranges::none_of(writes, [&](int output) { return is_read_by_setup[output]; })) {
-      for (int output : writes) buffers[output].is_invariant = false;
+    const int output = step->writes()[0];
+    if (buffers[output].is_invariant && is_read_by_run[output] &&
+        buffers[output].bytes > std::max(worth[output], kNegligibleBytes)) {
+      if (is_read_by_setup[output]) {
+        in_setup[output] = static_cast<int>(buffers.size());
+        buffers.push_back(buffers[output]);
+      }
+      buffers[output].is_invariant = false;
     }
-    if (!is_hoisted(*step)) continue;
-    for (int buffer : step->reads()) is_read_by_setup[buffer] = true;
+    const bool runs = !buffers[output].is_invariant, sets_up = buffers[in_setup[output]].is_invariant;
+    for (int buffer : step->reads()) {
+      if (runs) is_read_by_run[buffer] = true;
+      if (sets_up) is_read_by_setup[buffer] = true;
+    }
+    if (sets_up) schedule.setup.push_back(*step);
   }
-  std::erase_if(schedule.steps, [&](const Step& step) {
-    if (is_hoisted(step)) schedule.setup.push_back(step);
-    return is_hoisted(step);
-  });
+  std::ranges::reverse(schedule.setup);
+  for (Step& step : schedule.setup) {
+    for (auto* operands : {&step.computation()->inputs, &step.computation()->outputs}) {
+      for (Operand& operand : *operands) operand.buffer = in_setup[operand.buffer];
+    }
+  }
+  std::erase_if(schedule.steps, [&](const Step& step) { return buffers[step.writes()[0]].is_invariant; });
 }
 
 }  // namespace gradloom

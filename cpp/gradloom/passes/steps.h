@@ -22,6 +22,7 @@ struct BufferInfo {
   Tensor leaf{};
   bool is_output = false;
   bool is_assembled = false;        // Its writers fill separate parts, in any order.
+  bool is_mostly_zeros = false;     // Of an assembly whose pieces are much smaller than it is.
   bool is_invariant = false;        // A leaf that this graph neither feeds nor writes, or a result of the setup.
   bool holds_partial_sums = false;  // Of a region: one equal part per shard.
   int64_t offset = 0;               // In bytes, within the arena.
