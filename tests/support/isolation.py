@@ -56,6 +56,15 @@ def a_step_that_raises_changes_nothing(ctx):
                 np.testing.assert_array_equal(np.array(leaf), value)
 
 
+def a_bad_index_in_an_assigned_gradient_changes_nothing(ctx):
+    w, counts, ids = ctx.param(np.ones(3)), ctx.state(np.zeros(5, np.float32)), ctx.input(2, "int64")
+    step = ctx.graph().backward(gl.sum(w * w)).optimize(gl.optim.SGD(0.1))
+    with pytest.raises(IndexError):
+        step.assign({counts: gl.grad(gl.sum(counts[ids]), [counts])[0]}).run({ids: [0, 5]})
+        w.numpy()
+    assert w.numpy().tolist() == [1, 1, 1]
+
+
 def clipping_holds_where_the_squares_leave_the_range(ctx):
     for scale, limit in [(1e19, 1), (5e37, 2), (1e19, 1e30), (1, 1), (1e-30, 1)]:
         first, second = ctx.param([0.0]), ctx.param([0.0])
@@ -71,11 +80,25 @@ def adamw_steps_on_a_gradient_whose_square_overflows(ctx):
     np.testing.assert_allclose(w.numpy(), [-0.5], rtol=1e-5)
 
 
+def gradients_of_16_bit_pieces_add_up_in_float32(ctx):
+    def gradient(p, scaled_pieces):
+        loss = sum(gl.sum(piece.astype("float32")) * scale for piece, scale in scaled_pieces)
+        return gl.grad(loss, [p])[0].numpy().tolist()
+
+    wide, narrow = ctx.param(np.zeros(4)), ctx.param(np.zeros(4), "float16")
+    for pick in (lambda x: x[:2], lambda x: gl.take(x, [0, 1]), lambda x: x.reshape(2, 2)[0]):
+        assert gradient(wide, [(pick(wide.astype("float16")), 40_000) for _ in range(3)]) == [120_000, 120_000, 0, 0]
+        pieces = [(pick(narrow), 40_000), (pick(narrow), 40_000), (narrow[:3], -60_000)]
+        assert gradient(narrow, pieces) == [20_000, 20_000, -60_000, 0]
+
+
 CHECKS = [
     random_tensors_differ_however_they_are_read,
     a_random_tensor_reads_the_same_alone_and_in_company,
     reset_optimizer_leaves_other_parameters_alone,
     a_step_that_raises_changes_nothing,
+    a_bad_index_in_an_assigned_gradient_changes_nothing,
     clipping_holds_where_the_squares_leave_the_range,
     adamw_steps_on_a_gradient_whose_square_overflows,
+    gradients_of_16_bit_pieces_add_up_in_float32,
 ]

@@ -48,7 +48,7 @@ bool wraps_mostly_zeros(const Tensor& term) {
   return inner != &term && (is_placed_piece(*inner) || inner->made_by(kScatterAdd));
 }
 
-// Terms that are mostly zeros are added up before they are reshaped, permuted or cast in the same way.
+// Terms that are mostly zeros are added up before they are reshaped or permuted in the same way. Casts are left out.
 Tensors merge_wrapped(const Tensors& terms, int depth) {
   const auto key_of = [](const Tensor& term) {
     if (!wraps_mostly_zeros(term)) return Ints();
@@ -61,7 +61,7 @@ Tensors merge_wrapped(const Tensors& terms, int depth) {
   return merge_groups(terms, key_of, [depth](const Tensors& group) {
     Tensors inner;
     for (const Tensor& term : group) inner.push_back(term.input(0));
-    const Tensor total = astype(total_of(inner, depth + 1), group[0].dtype());
+    const Tensor total = total_of(inner, depth + 1);
     return Tensors{group[0].made_by(kCast) ? total : apply_op(group[0].op(), {total}, group[0].attrs())};
   });
 }
@@ -100,8 +100,11 @@ Tensors merge_assemblies(const Tensors& terms, int depth) {
       Tensors pieces;
       for (const auto& [start, same_place] : layer) {
         starts.push_back(start);
-        pieces.push_back(astype(total_of(same_place, depth + 1), group[0].dtype()));
+        pieces.push_back(total_of(same_place, depth + 1));
       }
+      DType dtype = pieces[0].dtype();
+      for (const Tensor& piece : pieces) dtype = promote(dtype, piece.dtype());
+      for (Tensor& piece : pieces) piece = astype(piece, dtype);
       assemblies.push_back(assemble(pieces, axis, starts, group[0].size(axis)));
     }
     return assemblies;
@@ -153,7 +156,7 @@ Tensors merge_products(const Tensors& terms, bool as_transposed) {
   return rest;
 }
 
-// In float32, if there is anything left to add.
+// What has been added stays in float32: part of a total may overflow 16 bits although the whole does not.
 Tensor total_of(const Tensors& contributions, int depth) {
   if (contributions.size() == 1) return contributions[0];
   Tensors terms = contributions;

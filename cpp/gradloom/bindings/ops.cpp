@@ -79,7 +79,7 @@ void bind_ops(py::module_& module) {
   BIND(clip);
   BIND(stop_gradient);
   BIND(full);
-  BIND(arange);
+  module.def("arange", checked(arange), WithoutGil());  // It may make a constant, which waits for the context.
   BIND(random_uniform);
   BIND(reshape);
   BIND(flatten);

@@ -4,14 +4,24 @@
 
 #include "gradloom/core/leaves.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/markers.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/passes/passes.h"
 
 namespace gradloom {
 namespace {
 
+// A loss checks the indices that its own gradients use, but not those in a result of grad().
+void check_other_gradients(Graph& graph, Tensors nodes) {
+  std::erase_if(nodes, [](const Tensor& node) { return !node.made_by(kGradientResult); });
+  for (const Tensor& node : topological_order(nodes)) {
+    if (node.attrs().has("rechecks") && node.attrs().flag("rechecks")) graph.checked.push_back(node);
+  }
+}
+
 void add_side_effects(Graph& graph) {
   Tensors nodes = topological_order(graph.roots());
+  if (!graph.checked.empty()) check_other_gradients(graph, nodes);
   if (std::ranges::any_of(nodes, [](const Tensor& node) { return node.op().is_random; })) {
     const Tensor state = graph.context->random_state();
     graph.writes.push_back({state, state + iota(graph.context, 2)});

@@ -31,7 +31,7 @@ void fuse_epilogues(Schedule& schedule, const Target& target);
 // Packs weights in a step of their own where that is done less often than they are used.
 void pack_weights(Schedule& schedule, const Target& target);
 // Copies, during setup, the leaves that must not change under the run: those that share memory with one that it writes
-// and, in a frozen graph, all parameters and state.
+// and, in a frozen graph, all parameters and state, and the constants that their owner can write.
 void snapshot_leaves(Schedule& schedule, bool is_frozen);
 
 // Both throw std::logic_error, naming the pass that left the fault.

@@ -43,7 +43,8 @@ void snapshot_leaves(Schedule& schedule, bool is_frozen) {
   const auto redirect = [&](Operand& operand) {
     const BufferInfo source = schedule.buffers[operand.buffer];
     if (source.place != Place::Leaf || source.bytes == 0) return;
-    if (!is_aliased[operand.buffer] && !(is_frozen && source.is_invariant && !source.leaf.made_by(kConstant))) return;
+    const bool can_change = !source.leaf.made_by(kConstant) || source.leaf.storage().is_shared();
+    if (!is_aliased[operand.buffer] && !(is_frozen && source.is_invariant && can_change)) return;
     if (copy_of[operand.buffer] < 0) {
       const Layout flat = Layout::row_major({source.leaf.count()});
       const Operand copy = schedule.new_operand(operand.dtype, flat);
