@@ -104,6 +104,15 @@ def test_run_prints_values_and_a_profile(output):
     assert "73." in lines and any("matmul" in line for line in lines) and lines[-1].endswith("in all")
 
 
+@pytest.mark.parametrize(("inputs", "expected"), [("x.npy", [2, 0]), ("w=w.npy x.npy", [5, 0])])
+def test_run_may_replace_an_inputs_default(output, inputs, expected):
+    text = RESHAPE.partition("net")[0] + "net (float[2] w = {2, 3}, float[3, 2] x) => (float[3, 2] y) {y = Mul(x, w)}"
+    onnx.save(onnx.parser.parse_model(text), "scale.onnx")
+    np.save("w.npy", np.float32([5, 7]))
+    output(f"run scale.onnx {inputs} --output y.npy")
+    assert np.load("y.npy")[0].tolist() == expected
+
+
 def test_run_with_an_input_that_decides_a_shape(output):
     onnx.save(onnx.parser.parse_model(RESHAPE), "reshape.onnx")
     np.save("to.npy", [-1])

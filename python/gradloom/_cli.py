@@ -103,9 +103,9 @@ def _convert(arguments: argparse.Namespace) -> None:
     print(f"wrote {len(written):,} tensors to {arguments.destination}" + (f": {listing}" if types else ""))
 
 
-def _read_inputs(given: list[str], names: list[str]) -> dict[str, Array]:
-    """`NAME=FILE` goes to that input, and bare files go to the others in order."""
-    paths, bare = {}, []
+def _read_inputs(given: list[str], model: Model) -> dict[str, Array]:
+    """`NAME=FILE` goes to that input, and bare files go to the others that have no default, in order."""
+    paths, bare, names = {}, [], [value.name for value in model.inputs + model.optional_inputs]
     for argument in given:
         name, equals, path = argument.partition("=")
         if not equals or (name not in names and os.path.exists(argument)):
@@ -116,18 +116,20 @@ def _read_inputs(given: list[str], names: list[str]) -> dict[str, Array]:
             raise ValueError(f"the model has no input named {name!r}; its inputs are {', '.join(names)}")
         else:
             paths[name] = path
+    names = names[: len(model.inputs)]
     others = [name for name in names if name not in paths]
     if len(bare) != len(others):
         raise ValueError(f"the model takes one .npy file for each of its inputs ({', '.join(names)}); got {len(given)}")
     paths.update(zip(others, bare, strict=True))
-    return {name: read_array(Path(paths[name])) for name in names}
+    return {name: read_array(Path(path)) for name, path in paths.items()}
 
 
 def _graph_of(ctx: Context, model: Model, arrays: dict[str, Array]) -> Graph:
     """The arrays go in as inputs where they can: work on constants is done once, and a profile would miss it."""
     inputs = {}
-    for declared in model.inputs:
-        array = arrays[declared.name]
+    for declared in model.inputs + model.optional_inputs:
+        if (array := arrays.get(declared.name)) is None:
+            continue
         dtype = natural_dtype(array if declared.dtype is None else np.empty(0, declared.dtype))
         inputs[declared.name] = ctx.input(array.shape, dtype, declared.name)
         inputs[declared.name].set(array)
@@ -144,7 +146,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
     ctx = Context(arguments.backend, arguments.threads, fast_math=arguments.fast_math)
     model = onnx.load(ctx, arguments.model)
-    graph = _graph_of(ctx, model, _read_inputs(arguments.inputs, [value.name for value in model.inputs]))
+    graph = _graph_of(ctx, model, _read_inputs(arguments.inputs, model))
     results = graph.run() if len(model.outputs) > 1 else [graph.run()]
     outputs = {value.name: result for value, result in zip(model.outputs, results, strict=True)}
     for name, array in outputs.items():
