@@ -281,6 +281,18 @@ def test_a_subclass_may_order_its_own_arguments():
     assert Square(3, gl.Context()).weight.shape == (3, 3)
 
 
+def test_a_subclass_of_a_layer_without_settings_keeps_its_own_ways():
+    class Scaled:
+        def __init__(self, scale):
+            self.scale, self._adapted = scale, False
+
+    class ScaledTanh(nn.Tanh, Scaled): ...
+
+    layer = ScaledTanh(2)
+    assert repr(layer) == "ScaledTanh(scale=2)"
+    assert layer.load_state_dict({}) == ([], [])
+
+
 def test_habits_from_pytorch_get_their_own_messages():
     layer = gl.nn.Linear(gl.Context(), 2, 3)
     for optimizer in (gl.optim.SGD, gl.optim.AdamW):

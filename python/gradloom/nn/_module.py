@@ -137,7 +137,7 @@ class Module:
         if isinstance(state_dict, str | os.PathLike):
             raise TypeError("load_state_dict takes the weights, not a path: pass gl.load(path)")
         for prefix, module in self.named_modules():
-            state_dict = module._adapted(state_dict, prefix and f"{prefix}.")
+            state_dict = module._translate_weights(state_dict, prefix and f"{prefix}.")
         tensors = dict(self._tensors())
         given = {id(tensor) for name, tensor in tensors.items() if name in state_dict}
         # Files hold a shared tensor once, and often leave out batch norm's counter, which affects no result.
@@ -178,7 +178,7 @@ class Module:
         for name, value in vars(self).items():
             yield from _members(name, value)
 
-    def _adapted(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+    def _translate_weights(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
         """Lets a module translate other layouts of its weights, whose names start with `prefix`."""
         return weights
 

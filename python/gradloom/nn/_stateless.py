@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any, dataclass_transform
 
@@ -25,14 +25,14 @@ class _OptionalContext(type):
 
 @dataclass_transform(eq_default=False)
 class _Stateless(Module, metaclass=_OptionalContext):
-    """The layers below are dataclasses. One that names an `op` passes it the input and then its fields, in order."""
+    """Those below with fields are dataclasses. One that names an `op` passes it the input and then its fields."""
 
     def __init_subclass__(cls, op: Callable[..., Tensor] | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__ == __name__:
+        if cls.__module__ == __name__ and (cls.__annotations__ or is_dataclass(cls)):
             dataclass(eq=False)(cls)
         if op is not None:
-            fields = list(cls.__dataclass_fields__)  # type: ignore[attr-defined]
+            fields = list(getattr(cls, "__dataclass_fields__", ()))
             cls.forward = lambda self, input: op(input, *(getattr(self, field) for field in fields))
 
 

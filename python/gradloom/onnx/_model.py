@@ -97,7 +97,7 @@ class Model(Module):
                 yield name, value
         yield from (pair for pair in super()._members() if not pair[0].startswith("_stored."))
 
-    def _adapted(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+    def _translate_weights(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
         """Also takes weights as the file stores them, and PyTorch's, which lack the exporter's own constants."""
         own = dict(self._tensors())
         given = {name for name in own.keys() | self._as_stored if prefix + name in weights}
