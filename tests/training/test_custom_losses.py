@@ -92,6 +92,7 @@ def test_a_weighted_mean_is_measured_over_the_whole_set(name):
     "loss",
     [
         lambda o, y: gl.cross_entropy(o, y, CLASS_WEIGHTS),
+        lambda o, y: gl.cross_entropy(o, y, CLASS_WEIGHTS * (CLASS_WEIGHTS > 0.2), label_smoothing=0.1),
         lambda o, y: (o[:, 0] - y).sum() + (o[:, 1] / (y + 1)).mean(),
         lambda o, y: (o[:, 0] * (y + 1) * 2).sum() / ((y + 1) * 2).sum(),
     ],

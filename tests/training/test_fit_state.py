@@ -10,6 +10,7 @@ from gradloom import nn
 from support.training_runs import After, assert_same_bits, samples
 
 split_or_whole = pytest.mark.parametrize("physical", [None, 1])
+BITS = np.random.PCG64(0)
 GENERATOR = np.random.default_rng(0)
 
 
@@ -117,6 +118,7 @@ class Augmenter:
         lambda x: x * random.random(),
         lambda x: x + np.random.default_rng().normal(size=x.shape),
         lambda x: -x if np.random.default_rng().random() < 0.5 else x,
+        lambda x: -x if np.random.Generator(BITS).random() < 0.1 else x,
         Augmenter(),
     ],
 )
@@ -194,7 +196,10 @@ def test_bad_data_is_named_and_the_learning_rate_is_not(ctx, name, bad, options)
 def test_only_a_run_that_diverges_blames_the_learning_rate(ctx):
     model, options = nn.Linear(ctx, 2, 2), {"loss": gl.mse_loss, "epochs": 99}
     with pytest.raises(FloatingPointError, match="step 1, so training stopped; look at the data, the transform"):
-        gl.fit(ctx, model, gl.Dataset(np.eye(2), np.eye(2), transform=lambda x: x / 0), gl.optim.SGD(1), **options)
+        gl.fit(ctx, lambda x: model(x / 0), gl.Dataset(np.eye(2), np.eye(2)), gl.optim.SGD(1), **options)
+    data = gl.Dataset([[1.0, 1], [1, 1], [1, -1]], np.ones((3, 2)), transform=gl.log)
+    with pytest.raises(FloatingPointError, match="step 3, so training stopped; the data set's transform gives NaN"):
+        gl.fit(ctx, nn.Linear(ctx, 2, 2), data, gl.optim.SGD(0.1), batch_size=1, shuffle=False, **options)
     with pytest.raises(FloatingPointError, match="lower learning rate"):
         gl.fit(ctx, nn.Linear(ctx, 2, 2), gl.Dataset(np.eye(2), np.eye(2)), gl.optim.SGD(1e9), **options)
 

@@ -55,13 +55,20 @@ class Batches:
         return [slice(start, min(start + step, own.stop)) for start in range(own.start, own.stop, step)]
 
     def flaw(self) -> str:
-        """The end of a sentence that names a recent sample with a NaN or an infinity, or else nothing."""
+        """The end of a sentence that blames a recent sample or the transform for a NaN, or else nothing."""
         for rows, (name, array) in itertools.product(self._recent, self.dataset._named_arrays.items()):
             with np.errstate(over="ignore"):
                 values = array[rows].astype(np.float32).reshape(len(rows), -1)
             for row, column in np.argwhere(~np.isfinite(values))[:1]:
                 kind = "NaN" if np.isnan(values[row, column]) else "a value that is infinite as float32"
                 return f"; the data holds {kind}, in sample {rows[row]} of {name}"
+        if not (transform := self.dataset._transform):
+            return ""
+        for rows in (batch[part] for batch in self._recent for part in self.pieces(len(batch))):
+            made = transform(*(self.context.constant(array[rows]) for array in self.dataset._inputs))
+            tensors = [item for item in (made if isinstance(made, tuple) else [made]) if isinstance(item, Tensor)]
+            if any(np.isnan(tensor.numpy()).any() for tensor in tensors):
+                return "; the data set's transform gives NaN for finite data"
         return ""
 
     def tensors(self, count: int) -> list[Tensor]:

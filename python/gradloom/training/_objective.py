@@ -98,7 +98,7 @@ class Objective:
         is_compared = is_split or sum(term.weight is not None for term in terms) > 1
         found = find_sums(terms, batch, loss_of, is_split) if is_compared else [(term, False) for term in terms]
         weighted = [(term.value, term.weight) for term, _ in found if term.weight is not None]
-        shares = [Share(value * by, by, self._labels_counted(by, batch[-1])) for value, by in weighted]
+        shares = [Share(value * nonzero(by), by, self._labels_counted(by, batch[-1])) for value, by in weighted]
         if not shares and not any(is_sum for _, is_sum in found):
             return loss.astype("float32"), [Share(loss.astype("float32") * weight, weight, labels)]
         whole = self.batch_size * labels
