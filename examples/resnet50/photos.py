@@ -72,9 +72,10 @@ def _eight_bits(photo: Image, opened: Image, path: Path) -> Image:
     bits, kind = (np.max(tags.get(tag, default)) for tag, default in ((Tag.BitsPerSample, 0), (Tag.SampleFormat, 1)))
     if not photo.mode.startswith(("I", "F")):
         # Pillow keeps the upper byte of a 16-bit colour, where a 12-bit camera has only four bits.
-        if bits == 16 and photo.mode == "RGB" and np.asarray(photo).max() < 16:
-            note(f"{path}: no value is over 4095, so that is taken as white")
-            return photo.point(lambda value: 17 * value)
+        if bits == 16 and photo.mode in ("RGB", "RGBA") and (brightest := np.asarray(photo)[..., :3].max()) < 16:
+            top = 3 if brightest <= 3 else 15
+            note(f"{path}: no value is over {256 * top + 255}, so that is taken as white")
+            return photo.point(lambda value: min(255 // top * value, 255))
         return photo
     grey = np.asarray(photo)
     if bits == 32 and kind == 1:

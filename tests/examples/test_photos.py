@@ -39,6 +39,11 @@ FILES = {
     "float with overshoot": (tiff(scaled(1.1, "<f4"), 32, {339: 3}), np.minimum(GREY * 1.1, 255)),
     "float with infinity": (tiff(scaled(1, "<f4")[:-4] + struct.pack("<f", np.inf), 32, {339: 3}), GREY),
     "12-bit colour": (tiff(scaled(4095, values=COLOUR), 16, {262: 2, 277: 3}), GREY // 16 * 17),
+    "10-bit colour": (tiff(scaled(1023, values=COLOUR), 16, {262: 2, 277: 3}), GREY // 64 * 85),
+    "12-bit colour and alpha": (
+        tiff(scaled(4095, values=np.dstack([COLOUR, GREY * 0 + 255])), 16, {262: 2, 277: 4, 338: 2}),
+        GREY // 16 * 17,
+    ),
     "12-bit PGM, dim": (b"P5 16 16 4095 " + scaled(4095, ">u2", GREY // 255), GREY // 255),
 }
 
