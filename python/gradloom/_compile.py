@@ -18,7 +18,8 @@ from ._traces import Traces, Watch
 if TYPE_CHECKING:
     from .optim import Optimizer
 
-_IDLE_INPUT_BYTES = 8 << 20
+_MOST_IDLE_BYTES = 8 << 20
+_PLAN_BYTES_PER_NODE = 600
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -70,7 +71,7 @@ def _filled(tree: Any, values: Any) -> Any:
 class _Entry(NamedTuple):
     graph: Graph
     inputs: list[Tensor]
-    input_bytes: int
+    idle_bytes: int
     output_count: int
     result: Any
 
@@ -121,16 +122,16 @@ class Compiled:
                 entry = self._entries.get(signature, trace)
             if id(entry) != self._latest:
                 self._latest = id(entry)
-                self._free_idle_inputs()
+                self._rest_idle_graphs()
             return entry
 
-    def _free_idle_inputs(self) -> None:
-        """Every call feeds all inputs, so those of the graphs that ran long ago need no memory."""
+    def _rest_idle_graphs(self) -> None:
+        """Every call feeds all inputs, so the graphs that ran long ago need no memory for them, nor for their plans."""
         idle_bytes = 0
         for entry in reversed(self._entries.values()[:-1]):
-            if (
-                idle_bytes := idle_bytes + entry.input_bytes
-            ) > _IDLE_INPUT_BYTES and not entry.graph.context._handle.closed:
+            idle_bytes += entry.idle_bytes
+            if idle_bytes > _MOST_IDLE_BYTES and not entry.graph.context._handle.closed:
+                entry.graph._handle.rest()
                 for tensor in entry.inputs:
                     tensor._handle.discard()
 
@@ -171,7 +172,8 @@ class Compiled:
         # A model that is frozen whole after some steps stands still. One that starts so is a mistake, and is refused.
         if self._optimizer is not None and (not self.graphs or any(node.trainable for node in nodes)):
             graph = graph.backward(outputs[0]).optimize(self._optimizer)
-        return _Entry(graph, inputs, sum(x.size * x.dtype.itemsize for x in inputs), len(outputs), result)
+        plan_bytes = _PLAN_BYTES_PER_NODE * len(graph._handle.nodes())
+        return _Entry(graph, inputs, plan_bytes + sum(x.size * x.dtype.itemsize for x in inputs), len(outputs), result)
 
 
 def _read(value: object) -> object:

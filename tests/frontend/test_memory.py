@@ -169,6 +169,24 @@ def test_compile_frees_the_inputs_of_idle_graphs_and_runs_them_again():
     assert total.graphs[-2].run() == sizes[-2]
 
 
+def test_a_graph_that_has_rested_trains_on_to_the_same_bits():
+    def weights_after_training(rests):
+        ctx = gl.Context(threads=2)
+        conv, x = gl.nn.Conv2d(ctx, 32, 32, 3), ctx.input((16, 32, 48, 48))
+        loss = gl.mean(gl.dropout(conv(x), 0.5) ** 2)
+        step = ctx.graph(loss).backward(loss).optimize(gl.optim.AdamW())
+        frozen = ctx.graph(conv(x)).freeze()
+        before = frozen.run({x: np.ones(x.shape)})
+        for _ in range(3):
+            step.run()
+            for graph in (step, frozen) if rests else ():
+                graph._handle.rest()
+        np.testing.assert_array_equal(frozen.run(), before)
+        return conv.weight.numpy()
+
+    np.testing.assert_array_equal(weights_after_training(True), weights_after_training(False))
+
+
 def test_an_optimizer_lets_go_of_dropped_parameters():
     ctx, optimizer = gl.Context(), gl.optim.AdamW()
     w = ctx.param(np.ones(3), name="w")

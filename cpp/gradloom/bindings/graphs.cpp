@@ -62,6 +62,12 @@ py::object run(Runner& runner, const py::dict& feeds, const py::function& conver
   return results.size() == 1 ? py::object(results[0]) : py::object(results);
 }
 
+template <int64_t Plan::* kSize>
+int64_t size_in_plan(Runner& runner) {
+  const auto held = runner.graph().context->lock();
+  return runner.plan().*kSize;
+}
+
 // The core's optimizers are not thread-safe.
 struct SharedOptimizer : Optimizer {
   using Optimizer::Optimizer;
@@ -151,13 +157,12 @@ void bind_graphs(py::module_& module) {
       .def(
           "reset_optimizer", [](const Runner& self) { self.graph().reset_optimizer(); }, WithoutGil())
       .def("run", run)
+      .def("rest", &Runner::rest, WithoutGil())
       .def("leaf_named", [](Runner& self, const std::string& name) { return self.leaf_named(name); })
       .def(
           "compute", [](Runner& self) { self.run(); }, WithoutGil())
-      .def(
-          "arena_bytes", [](Runner& self) { return self.plan().arena_bytes; }, WithoutGil())
-      .def(
-          "persistent_bytes", [](Runner& self) { return self.plan().persistent_bytes; }, WithoutGil())
+      .def("arena_bytes", size_in_plan<&Plan::arena_bytes>, WithoutGil())
+      .def("persistent_bytes", size_in_plan<&Plan::persistent_bytes>, WithoutGil())
       .def(
           "profile",
           [](Runner& self, int repeats) {

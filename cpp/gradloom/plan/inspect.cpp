@@ -50,6 +50,7 @@ std::string dot_text(const std::string& raw) {
 
 std::string describe(Runner& runner) {
   const Listing listing(runner.graph());
+  const auto held = runner.graph().context->lock();
   const Plan& plan = runner.plan();
   size_t steps = 0;
   for_each_step(plan.steps, [&](const Step&) { ++steps; });

@@ -1,6 +1,7 @@
 #include "gradloom/plan/runner.h"
 
 #include <algorithm>
+#include <chrono>
 #include <set>
 
 #include "gradloom/core/leaves.h"
@@ -81,8 +82,8 @@ std::shared_ptr<Buffer> Runner::prepare() {
     plan();
     // A mere look runs once, and should not make the other graphs move.
     const auto allocate = [&context](int64_t bytes) { return context.backend().allocate(bytes); };
-    arena_.emplace(graph_.has_side_effects ? context.arena() : std::make_shared<SharedMemory>(allocate),
-                   plan_->arena_bytes);
+    arena_ = std::make_unique<SharedMemory::Claim>(
+        graph_.has_side_effects ? context.arena() : std::make_shared<SharedMemory>(allocate), plan_->arena_bytes);
     setup_.emplace(*plan_, context, graph_.frozen);
   }
   const std::shared_ptr<Buffer> arena = arena_->buffer();
@@ -106,12 +107,17 @@ std::shared_ptr<Buffer> Runner::prepare() {
 void Runner::run(std::span<void* const> destinations) {
   const auto held = graph_.context->lock();
   has_results_ = false;
+  using Clock = std::chrono::steady_clock;
+  const auto time_if_first = [this] { return is_cheap_to_plan_ ? Clock::time_point() : Clock::now(); };
+  const auto start = time_if_first();
   const std::shared_ptr<Buffer> arena = prepare();
+  const auto prepared = time_if_first();
   for (const Tensor& input : inputs_) {
     if (!input.storage().has_value()) fail("the input ", input, " has no value yet: feed it to run(), or set() it");
   }
   for (Storage* storage : written_) storage->mark_changed();
   executable_->run();
+  if (!is_cheap_to_plan_) is_cheap_to_plan_ = 2 * (prepared - start) < Clock::now() - prepared;
   for (size_t i = 0; i < destinations.size(); ++i) {
     const Operand& output = plan_->outputs.at(i);
     const int64_t bytes = byte_size(output.dtype, output.layout.count());
@@ -169,6 +175,16 @@ std::vector<Runner::Timing> Runner::profile(int repeats) {
     timings[i].seconds = samples[i][repeats / 2];
   }
   return timings;
+}
+
+void Runner::rest() {
+  const auto held = graph_.context->lock();
+  // A frozen graph's setup holds values that its leaves may no longer have. The claim stays, or the arena would shrink
+  // and grow as graphs take turns.
+  if (graph_.frozen || !is_cheap_to_plan_.value_or(false)) return;
+  executable_.reset();
+  setup_.reset();
+  plan_.reset();
 }
 
 void Runner::release() {

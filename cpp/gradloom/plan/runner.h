@@ -35,6 +35,9 @@ class Runner final : public Resource {
   // The median time of each step. Leaves that the graph writes are put back afterwards.
   std::vector<Timing> profile(int repeats = 5);
 
+  // Frees the plan until the next run, if making it again takes under half the time of a run. A reference that plan()
+  // gave is then void, so whoever shares this runner holds the context's lock while using one.
+  void rest();
   void release() override;
 
  private:
@@ -46,7 +49,7 @@ class Runner final : public Resource {
   std::once_flag leaves_found_;
   std::optional<Plan> plan_;
   std::vector<std::shared_ptr<Buffer>> leaf_memory_;  // While it is held, a leaf keeps its layout.
-  std::optional<SharedMemory::Claim> arena_;
+  std::unique_ptr<SharedMemory::Claim> arena_;
   std::byte* arena_address_ = nullptr;  // As the executable knows it.
   std::optional<SetupState> setup_;
   std::unique_ptr<Executable> executable_;
@@ -55,6 +58,7 @@ class Runner final : public Resource {
   std::vector<HostBuffer> results_;
   std::vector<void*> result_addresses_;
   bool has_results_ = false;
+  std::optional<bool> is_cheap_to_plan_;  // As the first run found.
 };
 
 }  // namespace gradloom
