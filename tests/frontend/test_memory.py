@@ -106,11 +106,15 @@ def test_weights_that_are_folded_and_then_packed_pass_through_the_arena_one_by_o
     assert ctx.graph(x).arena_bytes < 3 * 64 * 64 * 9 * 4
 
 
-def test_a_loss_does_not_part_the_forward_pass_from_the_backward():
+@pytest.mark.parametrize("has_own_divisor", [False, True])
+def test_a_loss_does_not_part_the_forward_pass_from_the_backward(has_own_divisor):
     ctx = gl.Context(threads=1)
     layers = [layer for _ in range(4) for layer in (gl.nn.Linear(ctx, 32, 32), gl.nn.Tanh())]
     x = ctx.input((50_000, 32))
-    loss = gl.cross_entropy(gl.nn.Sequential(*layers)(x), ctx.input(50_000, "int64"))
+    logits, labels = gl.nn.Sequential(*layers)(x), ctx.input(50_000, "int64")
+    loss = gl.cross_entropy(logits, labels, reduction="sum" if has_own_divisor else "mean")
+    if has_own_divisor:
+        loss = loss / gl.maximum(gl.sum(labels >= 0), 1)
     # Slices of the batch go all the way through, so no activation is ever held whole.
     assert ctx.graph(loss).backward(loss).optimize(gl.optim.SGD(1, max_grad_norm=1)).arena_bytes < x.size * 4
 

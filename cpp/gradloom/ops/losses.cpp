@@ -24,7 +24,6 @@ Tensor reduced(std::string_view op, const Tensor& losses, const std::string& red
   if (reduction != "mean") fail(op, ": reduction '", reduction, "' is not one of 'mean', 'sum' and 'none'");
   const double shrink = headroom(losses.count());
   const Tensor divisor = total_weight ? total_weight : real_like(losses, static_cast<double>(losses.count()));
-  // The divisor stays as it is: a step that the loss and its gradient shared would tie the backward pass to the total.
   return astype(sum(losses * shrink) / divisor * (1 / shrink), dtype);
 }
 

@@ -134,9 +134,23 @@ class Fusion {
     for (const Operand& input : step.inputs) readers_[input.buffer] += change;
   }
 
+  // Joining one number to a map with more inputs makes its other readers wait for those. A loss's divisor would so make
+  // the backward pass wait for the whole batch's total.
+  bool would_hold_up_others(const MapStep& early, const MapStep& late) const {
+    const auto has_other_readers = [&](const Operand& output) {
+      return readers_[output.buffer] > std::ranges::count(late.inputs, output.buffer, &Operand::buffer);
+    };
+    const auto is_from_early = [&](const Operand& input) {
+      return std::ranges::count(early.outputs, input.buffer, &Operand::buffer) > 0;
+    };
+    return element_count(early.shape()) == 1 && std::ranges::any_of(early.outputs, has_other_readers) &&
+           !std::ranges::all_of(late.inputs, is_from_early);
+  }
+
   bool join(int first, int second, int home) {
     const MapStep &early = *map_at(first), &late = *map_at(second);
-    if (early.outputs.empty() || element_count(early.shape()) != element_count(late.shape()) ||
+    if (early.outputs.empty() || would_hold_up_others(early, late) ||
+        element_count(early.shape()) != element_count(late.shape()) ||
         early.code.size() + late.code.size() > kMaxInstructions ||
         early.inputs.size() + early.outputs.size() + late.inputs.size() + late.outputs.size() > kMaxOperands) {
       return false;
