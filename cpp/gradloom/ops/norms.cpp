@@ -121,9 +121,14 @@ Tensor rms_norm(const Tensor& input, const Shape& normalized_shape, const Tensor
   Ints axes = first_axes(input.rank());
   axes.erase(axes.begin(), axes.begin() + check_trailing("rms_norm", input, normalized_shape, weight, {}));
   const double offset = epsilon.value_or(std::numeric_limits<float>::epsilon());
-  const auto rule = [=](const Tensor& g, const Tensor& y, const Tensors& arguments) {
-    const Tensor along_y = sum(chain(g, y), axes, true) / static_cast<double>(element_count(normalized_shape));
-    return Tensors{chain(g - chain(along_y, y), inverse_rms(arguments[0], axes, offset))};
+  // Where the scale's cube would leave the range, the row is measured in units of its own size.
+  const auto rule = [=](const Tensor& g, const Tensor&, const Tensors& arguments) {
+    const Tensor scale = inverse_rms(arguments[0], axes, offset);
+    const Tensor per_unit = stop_gradient(where(both(less(0x1p-20, scale), less(scale, 0x1p20)), 1, scale));
+    const Tensor row = arguments[0] * per_unit, ratio = scale / per_unit;
+    const Tensor at_mean = chain(sum(chain(g, row), axes, true), ratio * ratio * ratio * -0.5);
+    const Tensor half = chain(chain(at_mean / static_cast<double>(element_count(normalized_shape)), per_unit), row);
+    return Tensors{chain(g, scale) + half + half};
   };
   const Tensor x = as_float32(input), y = custom_gradient("rms_norm", x * inverse_rms(x, axes, offset), {x}, rule);
   return astype(weight ? y * weight : y, input.dtype());
