@@ -99,7 +99,9 @@ DEVICE void cumulative_sum(const J& job, typename J::Index block) {
   using Total = decltype(widened(job.in0[0]));
   constexpr Index kChunk = (J::columns + J::row_threads - 1) / J::row_threads;
   const Row<J> row(block);
-  const Index first = row.lane * kChunk, end = !row.exists ? 0 : first + kChunk < J::columns ? first + kChunk : J::columns;
+  const Index first = row.lane * kChunk, end = !row.exists                   ? 0
+                                               : first + kChunk < J::columns ? first + kChunk
+                                                                             : J::columns;
   Total* const totals = shared_memory<Total>();
   Total total = 0;
   for (Index i = first; i < end; ++i) total += job.in0[row.start + i];
