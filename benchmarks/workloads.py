@@ -156,7 +156,7 @@ WORKLOADS = {
         _CHAR_LSTM,
         _RESNET50,
         replace(_RESNET50, name="resnet50-fast", target=Target(1.2, 1.5, 450), tolerance=1e-2, fast_math=True),
-        # gradloom skips zeros. Real digits have this many, and the other two have none, even in their gradients.
+        # Sparse inputs are faster. Real digits have this many zeros; the other two have none, even in their gradients.
         replace(_MNIST_FC, name="mnist-fc-sparse", zeros=0.81, target=Target()),
         replace(_MNIST_FC, name="mnist-fc-dense", model=Plain((), 0, (500,), leak=0.01), target=Target()),
         replace(_CHAR_LSTM, name="char-lstm-dense", zeros=0, target=Target()),

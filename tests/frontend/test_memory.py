@@ -87,6 +87,14 @@ def test_a_lookup_converts_only_the_rows_that_it_picks():
     assert graph.arena_bytes + graph._handle.persistent_bytes() < data.size // 4
 
 
+def test_a_large_lookup_at_fixed_positions_is_not_kept():
+    ctx = gl.Context()
+    table, x = ctx.param(np.arange(600 * 512).reshape(600, 512)), ctx.input((500, 512))
+    graph = ctx.graph(x + gl.embedding(ctx.arange(500), table) * 2)
+    np.testing.assert_array_equal(graph.run({x: np.zeros(x.shape)}), table.numpy()[:500] * 2)
+    assert graph._handle.persistent_bytes() < x.size // 10
+
+
 def test_a_large_mask_is_not_kept_although_the_setup_reads_it():
     ctx, length = gl.Context(), 520
     data = np.random.default_rng(0).normal(size=(1, length, 4)).astype(np.float32)

@@ -31,7 +31,8 @@ std::vector<int64_t> mark_invariant_buffers(Schedule& schedule) {
     for (int output : writes) {
       if (varies) buffers[output].is_invariant = false;
       for (int input : reads) worth[output] = std::min(worth[output] + worth[input], kMaxElements);
-      if (is_costly) worth[output] = buffers[output].bytes;
+      // A lookup is only a copy, and of another part of its table for each length of a sequence.
+      if (is_costly) worth[output] = kernel && kernel->op->may_fail ? 0 : buffers[output].bytes;
     }
   }
   return worth;
