@@ -243,6 +243,8 @@ void convert_grid(const Grid& from, const Grid& to, int64_t rows, int64_t column
       const To value = static_cast<To>(kConvert(in[0]));
       for (int64_t i = 0; i < columns; ++i) out[i] = value;
     } else {
+      // A loop of one load and one store would run at the speed that its alignment happens to allow.
+#pragma GCC unroll 4
       for (int64_t i = 0; i < columns; ++i, in += in_step, out += out_step) *out = static_cast<To>(kConvert(*in));
     }
   }
