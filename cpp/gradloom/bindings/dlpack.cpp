@@ -162,11 +162,9 @@ bool fills_one_block(const ArrayView& view) {
 py::array to_numpy(const ArrayView& view, const std::optional<py::function>& download) {
   if (!download)
     return py::array(view.dtype, view.shape, view.byte_strides, reinterpret_cast<void*>(view.address), view.owner);
-  int64_t low = 0, high = view.dtype.itemsize();
-  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-    if (view.shape[axis] == 0) return py::array(view.dtype, view.shape);
-    (view.byte_strides[axis] < 0 ? low : high) += (view.shape[axis] - 1) * view.byte_strides[axis];
-  }
+  const auto [low, past_last_start] = Layout{view.shape, view.byte_strides}.bounds();
+  if (low == past_last_start) return py::array(view.dtype, view.shape);
+  const int64_t high = past_last_start - 1 + view.dtype.itemsize();
   py::array_t<uint8_t> bytes(high - low);
   call_python(*download, py::make_tuple(view.address + low, reinterpret_cast<uintptr_t>(bytes.data()), high - low));
   return py::array(view.dtype, view.shape, view.byte_strides, bytes.data() - low, bytes);

@@ -10,15 +10,6 @@ struct PlacedOperand : Operand {
 
   int64_t offset() const { return byte_size(dtype, layout.offset); }
 
-  // The elements that it touches lie from the first up to the second, counted from its buffer's start.
-  std::pair<int64_t, int64_t> bounds() const {
-    int64_t low = layout.offset, high = layout.offset;
-    if (layout.count() == 0) return {low, high};
-    for (int64_t axis = 0; axis < layout.rank(); ++axis)
-      (layout.strides[axis] < 0 ? low : high) += (layout.shape[axis] - 1) * layout.strides[axis];
-    return {low, high + 1};
-  }
-
   bool is_aligned(int64_t width) const {
     return (misalignment + offset()) % std::clamp<int64_t>(byte_size(dtype, width), 1, 16) == 0;
   }
@@ -102,12 +93,15 @@ void bind_operand(py::module_& module) {
       .def_property_readonly(
           "span",
           [](Self self) {
-            const auto [low, high] = self.bounds();
+            const auto [low, high] = self.layout.bounds();
             return std::pair(byte_size(self.dtype, low), byte_size(self.dtype, high));
           },
           "The bytes of its buffer that it touches lie from the first up to the second.")
       .def_property_readonly(
-          "reach", [](Self self) { return std::max(self.bounds().second - self.bounds().first, self.layout.count()); },
+          "reach",
+          [](Self self) {
+            return std::max(self.layout.bounds().second - self.layout.bounds().first, self.layout.count());
+          },
           "A bound on the indices and offsets of its elements.")
       .def_property_readonly("is_leaf", [](Self self) { return self.place == Place::Leaf; })
       .def_property_readonly(

@@ -113,6 +113,9 @@ struct OpDef {
   bool updates_state = false;
 };
 
+// Whether an op that may fail has the flag "rechecks" set.
+inline bool only_rechecks(const Attrs& attrs) { return attrs.has("rechecks") && attrs.flag("rechecks"); }
+
 // The ops of one source file, for the registry.
 using OpList = std::vector<const OpDef*>;
 

@@ -96,6 +96,13 @@ bool Layout::repeats_elements() const {
   return false;
 }
 
+std::pair<int64_t, int64_t> Layout::bounds() const {
+  int64_t low = offset, high = offset;
+  if (count() == 0) return {low, high};
+  for (int64_t axis = 0; axis < rank(); ++axis) (strides[axis] < 0 ? low : high) += (shape[axis] - 1) * strides[axis];
+  return {low, high + 1};
+}
+
 bool Layout::same_elements(const Layout& other) const {
   if (offset != other.offset || shape != other.shape) return false;
   for (int64_t axis = 0; axis < rank(); ++axis) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "gradloom/core/short_vector.h"
@@ -46,6 +47,8 @@ struct Layout {
   bool is_dense() const { return is_dense_in(order()); }
   bool is_row_major() const { return is_dense_in(first_axes(rank())); }
   bool repeats_elements() const;
+  // The offsets that it visits lie from the first up to the second. An empty layout has two equal bounds.
+  std::pair<int64_t, int64_t> bounds() const;
   // Whether both visit the same elements at the same indices.
   bool same_elements(const Layout& other) const;
 

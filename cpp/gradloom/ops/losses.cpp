@@ -56,11 +56,9 @@ void label_loss_loop(const ReferenceCall& call) {
     const int64_t label = call.in[1].get(at).integer;
     if (label == call.attrs.one("ignore")) return call.out[0].set(at, {});
     if (label < 0 || label >= call.in[0].size(1)) fail_label(label, call.in[0].size(1));
-    const Row row = row_at(call.in[0], {at[0], 0});
-    double peak = -INFINITY, total = 0;
-    for (const Scalar& x : row) peak = std::max(peak, x.real);
-    for (const Scalar& x : row) total += std::exp(x.real - peak);
-    call.out[0].set(at, {-(row[label].real - peak - std::log(total))});
+    Row row = row_at(call.in[0], {at[0], 0});
+    log_softmax_row(row, call);
+    call.out[0].set(at, {-row[label].real});
   });
 }
 

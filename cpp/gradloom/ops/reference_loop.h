@@ -2,6 +2,9 @@
 // precision.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "gradloom/core/op.h"
 
 namespace gradloom {
@@ -63,6 +66,13 @@ inline Row row_at(const HostOperand& array, Ints index) {
   Row row(array.size(-1));
   for (index.back() = 0; index.back() < std::ssize(row); ++index.back()) row[index.back()] = array.get(index);
   return row;
+}
+
+inline void log_softmax_row(Row& row, const ReferenceCall&) {
+  double peak = -INFINITY, total = 0;
+  for (const Scalar& x : row) peak = std::max(peak, x.real);
+  for (const Scalar& x : row) total += std::exp(x.real - peak);
+  for (Scalar& x : row) x.real = x.real - peak - std::log(total);
 }
 
 }  // namespace gradloom

@@ -88,13 +88,6 @@ void each_row(const ReferenceCall& call) {
   });
 }
 
-void log_softmax_row(Row& row, const ReferenceCall&) {
-  double peak = -INFINITY, total = 0;
-  for (const Scalar& x : row) peak = std::max(peak, x.real);
-  for (const Scalar& x : row) total += std::exp(x.real - peak);
-  for (Scalar& x : row) x.real = x.real - peak - std::log(total);
-}
-
 void softmax_row(Row& row, const ReferenceCall& call) {
   log_softmax_row(row, call);
   for (Scalar& x : row) x.real = std::exp(x.real);

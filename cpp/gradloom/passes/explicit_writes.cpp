@@ -15,7 +15,7 @@ namespace {
 void check_other_gradients(Graph& graph, Tensors nodes) {
   std::erase_if(nodes, [](const Tensor& node) { return !node.made_by(kGradientResult); });
   for (const Tensor& node : topological_order(nodes)) {
-    if (node.attrs().has("rechecks") && node.attrs().flag("rechecks")) graph.checked.push_back(node);
+    if (only_rechecks(node.attrs())) graph.checked.push_back(node);
   }
 }
 

@@ -58,8 +58,7 @@ class Lowering {
     number_random_streams();
     // A run that raises changes nothing. A backward graph computes its loss, and that checks what the gradients would.
     order_steps(schedule_, wanted, written, [&](const KernelStep& kernel) {
-      return kernel.op->may_fail &&
-             (graph.checked.empty() || !kernel.attrs.has("rechecks") || !kernel.attrs.flag("rechecks"));
+      return kernel.op->may_fail && (graph.checked.empty() || !only_rechecks(kernel.attrs));
     });
   }
 

@@ -104,12 +104,8 @@ class Slicer {
   bool is_batch_major(const Operand& operand, int axis) const {
     if (axis < 0) return false;
     const Layout& layout = operand.layout;
-    int64_t lowest = layout.offset, highest = layout.offset;
-    for (int64_t other = 0; other < layout.rank(); ++other) {
-      if (other != axis)
-        (layout.strides[other] < 0 ? lowest : highest) += (layout.shape[other] - 1) * layout.strides[other];
-    }
-    return lowest >= 0 && highest < layout.strides[axis] &&
+    const auto [low, high] = layout.slice(axis, 0, 1).bounds();
+    return low >= 0 && high <= layout.strides[axis] &&
            byte_size(operand.dtype, layout.strides[axis] * layout.shape[axis]) ==
                schedule_.buffers[operand.buffer].bytes;
   }

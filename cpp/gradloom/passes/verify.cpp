@@ -9,12 +9,8 @@ void expect(bool holds, std::string_view after, const Parts&... parts) {
 }
 
 bool stays_inside(const Operand& operand, const BufferInfo& buffer) {
-  const Layout& layout = operand.layout;
-  int64_t lowest = layout.offset, highest = layout.offset;
-  for (int64_t axis = 0; axis < layout.rank(); ++axis) {
-    (layout.strides[axis] < 0 ? lowest : highest) += (layout.shape[axis] - 1) * layout.strides[axis];
-  }
-  return layout.count() == 0 || (lowest >= 0 && byte_size(operand.dtype, highest + 1) <= buffer.bytes);
+  const auto [low, high] = operand.layout.bounds();
+  return low == high || (low >= 0 && byte_size(operand.dtype, high) <= buffer.bytes);
 }
 
 bool is_well_formed(const MapStep& map) {
