@@ -89,6 +89,15 @@ TEST_CASE("an op with several outputs runs and is differentiated, by its loop an
   }
 }
 
+TEST_CASE("a step with several outputs is in the setup whole or not at all") {
+  OpDef fallible = kThreeOutputs;
+  fallible.may_fail = true;
+  const ContextPtr context = reference_context();
+  const Tensors outputs = outputs_of(apply_op(fallible, {make_leaf(context, kParam, {100'000})}, {{"factor", 2.0}}));
+  const Tensor x = make_leaf(context, kInput, {});
+  CHECK_NOTHROW(make_plan({context, {outputs[0] * x, sum(outputs[2]) * x}}, {}));
+}
+
 TEST_CASE("a decomposition gives what the reference loop does") {
   const Graph graph = graph_of_many_ops(reference_context());
   const Graph decomposed = decompose(graph, {.has_kernel = [](const OpDef&) { return false; }});

@@ -49,8 +49,10 @@ void hoist_setup(Schedule& schedule) {
   std::vector<bool> is_read_by_setup(buffers.size()), is_read_by_run(buffers.size());
   // Last step first, as one that stays in the run would need its own inputs kept instead.
   for (auto step = schedule.steps.rbegin(); step != schedule.steps.rend(); ++step) {
-    const int output = step->writes()[0];
-    if (buffers[output].is_invariant && is_read_by_run[output] &&
+    const Indices writes = step->writes();
+    const int output = writes[0];
+    // A step with several outputs stays in the setup, where the readers of its other outputs may be.
+    if (writes.size() == 1 && buffers[output].is_invariant && is_read_by_run[output] &&
         buffers[output].bytes > std::max(worth[output], kNegligibleBytes)) {
       if (is_read_by_setup[output]) {
         in_setup[output] = static_cast<int>(buffers.size());
