@@ -56,7 +56,7 @@ def _joined(path: Path, files: Iterable[Path], read: Reader, check: Callable[[Pa
 
 
 def _alone(given: Weights, obstacle: Exception, is_part: bool) -> Weights:
-    """A file that gradloom wrote always opens, even with a part's name or with metadata that was copied from one."""
+    """Unless it is surely a part, a file opens, as gradloom may have written it with a part's name or metadata."""
     if is_part:
         raise obstacle
     cause = getattr(obstacle, "strerror", obstacle)
