@@ -114,7 +114,7 @@ $(VENV)/test $(VENV)/peers: $(VENV)/%: $(VENV)/tools
 	touch $@
 
 $(VENV)/dependencies: $(VENV)/test
-	$(PY) tools/floors.py onnx plot images mpi | sed 's/==/>=/' > $@
+	$(PY) tools/floors.py onnx plot images llm mpi | sed 's/==/>=/' > $@
 	$(PY) -m pip install --quiet --no-compile --requirement $@
 
 # Built from the checkout in a folder that stays, so only what has changed is compiled again.
@@ -131,7 +131,7 @@ $(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
 	$(PY) -m build --no-isolation --wheel --outdir build/wheel -Cbuild-dir=build -Ccmake.define.GRADLOOM_WERROR=ON \
 	  build/sdist
 	$(PY) -m pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-	$(PY) -m pip install --quiet --no-compile "$$(ls build/wheel/*.whl)[onnx,plot,images,mpi]"
+	$(PY) -m pip install --quiet --no-compile "$$(ls build/wheel/*.whl)[onnx,plot,images,llm,mpi]"
 	touch $@
 
 -include make/gpu.mk

@@ -12,7 +12,7 @@ test-floors: $(VENV)/installed .venv-floors/pinned
 
 .venv-floors/pinned: pyproject.toml tools/floors.py | $(VENV)/tools
 	$(PYTHON) -m venv --clear --without-pip .venv-floors
-	$(PY) tools/floors.py onnx plot images mpi > $@
+	$(PY) tools/floors.py onnx plot images llm mpi > $@
 	$(FLOOR_PIP) --only-binary :all: --requirement $@ pytest mpich
 
 LLAMA_CPP ?= .venv-llama/bin

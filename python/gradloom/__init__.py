@@ -11,7 +11,7 @@ from ._ops import *  # noqa: F403
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from . import data as data, nn as nn, onnx as onnx, training as training
+    from . import data as data, llm as llm, nn as nn, onnx as onnx, training as training
     from ._compile import compile as compile
     from ._files import load as load, save as save
     from ._frontend.custom import custom_op as custom_op, numpy_op as numpy_op
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .training import evaluate as evaluate, fit as fit
 else:
     # Imported on first use, so that `import gradloom` stays instant.
-    _LATE_MODULES = ("data", "nn", "onnx", "training")
+    _LATE_MODULES = ("data", "llm", "nn", "onnx", "training")
     _LATE_NAMES = {
         "compile": "_compile",
         "custom_op": "_frontend.custom",
