@@ -63,6 +63,21 @@ Tensor elementwise_beside(std::string_view name, const Tensor& like, const std::
   return elementwise(name, std::move(operands));
 }
 
+Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+              double dropout_probability, bool is_causal, std::optional<double> scale, bool enable_gqa,
+              const Tensor& start, const Tensor& end, std::optional<int64_t> window) {
+  return scaled_dot_product_attention(query, key, value, mask, dropout_probability, is_causal, scale, enable_gqa,
+                                      {start, end, window});
+}
+
+// The block length and block bytes of each, in the order of their numbers.
+py::dict formats_by_name() {
+  py::dict formats;
+  for (const QuantizedFormat& format : quantized_formats())
+    formats[py::cast(format.name)] = py::make_tuple(format.block_length, format.block_bytes);
+  return formats;
+}
+
 }  // namespace
 
 #define BIND(function) module.def(#function, checked(gradloom::function))
@@ -134,7 +149,11 @@ void bind_ops(py::module_& module) {
   BIND(silu);
   BIND(softplus);
   BIND(dropout);
-  BIND(scaled_dot_product_attention);
+  module.def("scaled_dot_product_attention", checked(attend));
+  BIND(rotary_embedding);
+  BIND(update_slice);
+  module.def("dequantize", dequantize);
+  module.def("quantized_formats", formats_by_name);
   BIND(batch_norm);
   BIND(layer_norm);
   BIND(rms_norm);

@@ -13,14 +13,14 @@ namespace {
 template <class Stored>
 constexpr DTypeTraits integer_traits(std::string_view name) {
   return {
-      name, 1, sizeof(Stored),
+      name, sizeof(Stored),
       [](const void* data, int64_t i) { return Scalar::of_integer(static_cast<const Stored*>(data)[i]); },
       [](void* data, int64_t i, Scalar value) { static_cast<Stored*>(data)[i] = static_cast<Stored>(value.integer); }};
 }
 
 template <class Stored, float (*kWiden)(Stored), Stored (*kNarrow)(float)>
 constexpr DTypeTraits float_traits(std::string_view name) {
-  return {name, 1, sizeof(Stored),
+  return {name, sizeof(Stored),
           [](const void* data, int64_t i) { return Scalar::of_real(kWiden(static_cast<const Stored*>(data)[i])); },
           [](void* data, int64_t i, Scalar value) {
             static_cast<Stored*>(data)[i] = kNarrow(static_cast<float>(value.real));
@@ -30,7 +30,7 @@ constexpr DTypeTraits float_traits(std::string_view name) {
 float unchanged(float value) { return value; }
 
 constexpr DTypeTraits kDTypes[] = {
-    {"bool", 1, 1,
+    {"bool", 1,
      [](const void* data, int64_t i) { return Scalar::of_integer(static_cast<const uint8_t*>(data)[i] != 0); },
      [](void* data, int64_t i, Scalar value) { static_cast<uint8_t*>(data)[i] = value.real != 0; }},
     integer_traits<uint8_t>("uint8"),
@@ -46,11 +46,6 @@ constexpr DTypeTraits kDTypes[] = {
 std::span<const DTypeTraits> all_dtypes() { return kDTypes; }
 const DTypeTraits& traits_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }
 std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << name_of(dtype); }
-
-int64_t byte_size(DType dtype, int64_t count) {
-  const DTypeTraits& traits = traits_of(dtype);
-  return (traits.block_length == 1 ? count : count / traits.block_length) * traits.block_bytes;
-}
 
 DType dtype_named(std::string_view name) {
   const auto found = std::ranges::find(kDTypes, name, &DTypeTraits::name);

@@ -36,10 +36,10 @@ struct Scalar {
   bool same_bits(const Scalar& other) const;
 };
 
-// All that generic code knows of a dtype. Elements are stored in blocks, and a plain type's block is one element.
+// All that generic code knows of a dtype.
 struct DTypeTraits {
   std::string_view name;
-  int64_t block_length, block_bytes;
+  int64_t bytes;
   Scalar (*load)(const void* data, int64_t index);
   void (*store)(void* data, int64_t index, Scalar value);
 };
@@ -51,9 +51,8 @@ DType dtype_named(std::string_view name);
 inline std::string_view name_of(DType dtype) { return traits_of(dtype).name; }
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 
-// Of whole blocks.
-int64_t byte_size(DType dtype, int64_t count);
-inline int64_t item_size(DType dtype) { return byte_size(dtype, 1); }
+inline int64_t item_size(DType dtype) { return traits_of(dtype).bytes; }
+inline int64_t byte_size(DType dtype, int64_t count) { return count * item_size(dtype); }
 
 inline Scalar load_scalar(const void* data, int64_t index, DType dtype) { return traits_of(dtype).load(data, index); }
 inline void store_scalar(void* data, int64_t index, DType dtype, Scalar value) {

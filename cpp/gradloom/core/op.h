@@ -35,6 +35,7 @@ enum class OpKind {
 // How a kernel needs an operand to lie in memory.
 enum class Arrangement {
   Strided,       // Any strides.
+  Rows,          // Any strides, but the last axis is contiguous.
   Matrix,        // Any batch strides; the last two axes form a row-major or column-major matrix, maybe with gaps.
   RowMajor,      // Dense.
   ChannelsLast,  // Logically NCHW, dense in the order NHWC.
@@ -107,6 +108,8 @@ struct OpDef {
   // Kernel: a run may raise in it, as on an index out of range. The flag "rechecks" says that a gradient rule
   // built it over indices which the differentiated op checks too.
   bool may_fail = false;
+  // Kernel: its output is its first input with a part changed, and the two may be the same memory.
+  bool can_work_in_place = false;
   // Identity: gradients treat its value as a constant.
   bool stops_gradient = false;
   // Identity: with inputs (value, target, addend), a run also sets target to "keep" * target + addend.

@@ -6,6 +6,7 @@
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
+#include "gradloom/ops/quantized.h"
 #include "gradloom/ops/reductions.h"
 #include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/sources.h"
@@ -52,6 +53,7 @@ Tensor scatter_into_zeros(const Tensor& updates, const Tensor& indices, int64_t 
 
 // Converts the few elements that are picked, and not the whole table.
 Tensor gather_before_cast(const Tensor& y) {
+  if (const Tensor rows = gather_of_blocks(y)) return rows;
   const Tensor &table = y.input(0), &cast = table.made_by(kReshape) ? table.input(0) : table;
   if (!cast.made_by(kCast) || y.count() >= table.count()) return {};
   return astype(apply_op(kGather, {reshape(cast.input(0), table.shape()), y.input(1)}, y.attrs()), y.dtype());

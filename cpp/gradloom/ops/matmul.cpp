@@ -2,6 +2,7 @@
 
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/quantized.h"
 #include "gradloom/ops/reductions.h"
 #include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/views.h"
@@ -69,6 +70,7 @@ const OpDef kMatmul{
           const Tensor &a = y.input(0), &b = y.input(1);
           return Tensors{product_laid_out_like(a, g, flipped(b)), product_laid_out_like(b, flipped(a), g)};
         },
+    .simplify = product_of_blocks,
     .divisions = matmul_divisions,
     .reference = matmul_loop,
     .input_arrangements = {Arrangement::Matrix, Arrangement::Matrix},

@@ -33,8 +33,29 @@ bool is_matrix(const Layout& layout) {
 
 bool is_arranged(const Layout& layout, Arrangement arrangement) {
   if (arrangement == Arrangement::Strided) return true;
+  if (arrangement == Arrangement::Rows) return layout.shape.back() == 1 || layout.strides.back() == 1;
   return arrangement == Arrangement::Matrix ? is_matrix(layout)
                                             : layout.is_dense_in(order_of(arrangement, layout.rank()));
+}
+
+// The kernels that may write straight into the leaf which they update: it gets their result, and has no other reader.
+NodeSet updates_in_place(const Graph& graph, const Tensors& nodes) {
+  NodeSet updates;
+  const auto is_candidate = [](const Write& write) {
+    const Storage& storage = write.target.storage();
+    return write.value.op().can_work_in_place && write.value.input(0).is(write.target) && !storage.is_shared() &&
+           storage.layout().is_row_major();
+  };
+  if (std::ranges::none_of(graph.writes, is_candidate)) return updates;
+  std::unordered_map<const Storage*, int> readers;
+  for (const Tensor& root : graph.roots()) ++readers[root.node()->storage.get()];
+  for (const Tensor& node : nodes) {
+    for (const Tensor& input : node.inputs()) ++readers[input.node()->storage.get()];
+  }
+  for (const Write& write : graph.writes) {
+    if (is_candidate(write) && readers[&write.target.storage()] == 1) updates.insert(write.value.node());
+  }
+  return updates;
 }
 
 class Lowering {
@@ -45,7 +66,8 @@ class Lowering {
     schedule_.steps.reserve(nodes.size());
     schedule_.buffers.reserve(nodes.size());
     for (const Tensor& node : nodes) arrange_weights(node);
-    for (const Tensor& node : nodes) lower(node);
+    const NodeSet in_place = updates_in_place(graph, nodes);
+    for (const Tensor& node : nodes) lower(node, in_place.contains(node.node()));
     Indices wanted;
     for (const Tensor& output : graph.outputs) {
       schedule_.outputs.push_back(owned_row_major(output));
@@ -235,9 +257,11 @@ class Lowering {
     return result;
   }
 
-  Operand lower_kernel(const Tensor& node) {
+  Operand lower_kernel(const Tensor& node, bool in_place) {
     const OpDef& op = node.op();
-    const Operand result = new_operand(node.type(), order_of(op.output_arrangement, node.rank()));
+    const Operand result = in_place ? value_of(node.input(0)).operand
+                                    : new_operand(node.type(), order_of(op.output_arrangement, node.rank()));
+    schedule_.buffers[result.buffer].is_updated_in_place = in_place;
     if (op.is_product && (node.input(0).count() == 0 || node.input(1).count() == 0))
       return store(constant({}, node.dtype()), result);
     KernelStep step{{.outputs = {result}, .name = node.name()}, &op, node.attrs()};
@@ -253,7 +277,7 @@ class Lowering {
     return result;
   }
 
-  void lower(const Tensor& node) {
+  void lower(const Tensor& node, bool in_place) {
     Value value;
     switch (node.op().kind) {
       case OpKind::Leaf: value.operand = leaf_operand(node); break;
@@ -263,7 +287,7 @@ class Lowering {
       case OpKind::Elementwise: value.operand = lower_elementwise(node); break;
       case OpKind::Reduction: value.operand = lower_reduction(node); break;
       case OpKind::Assembly: value.operand = lower_assembly(node); break;
-      case OpKind::Kernel: value.operand = lower_kernel(node); break;
+      case OpKind::Kernel: value.operand = lower_kernel(node, in_place); break;
       case OpKind::Output: value.operand = all_outputs_.at(node.input(0).node()).at(node.attrs().one("index")); break;
     }
     values_.emplace(node.node(), std::move(value));
@@ -271,11 +295,13 @@ class Lowering {
 
   int lower_write(const Write& write) {
     Value value = value_of(write.value);
+    const Operand target = leaf_operand(write.target);
+    if (schedule_.buffers[target.buffer].is_updated_in_place) return target.buffer;
     // A leaf is set aside first, as another write may replace it.
     if (!value.literal && schedule_.buffers[value.operand.buffer].place == Place::Leaf) {
       value.operand = store(value, new_operand(write.value.type(), value.operand.layout.order()));
     }
-    return store(value, leaf_operand(write.target)).buffer;
+    return store(value, target).buffer;
   }
 
   // A graph then draws the same numbers whatever else the context has built. A negative stream is final.

@@ -35,7 +35,7 @@ Indices depth_first(const Lists& needs, const Indices& wanted, int step_count) {
 void order_steps(Schedule& schedule, const Indices& results, const Indices& written,
                  const std::function<bool(const KernelStep&)>& may_fail) {
   const int step_count = static_cast<int>(schedule.steps.size());
-  const auto is_leaf = [&](int buffer) { return schedule.buffers[buffer].place == Place::Leaf; };
+  const auto is_leaf = [&](int buffer) { return schedule.buffers[buffer].is_read_before_written(); };
   Lists needs(step_count + schedule.buffers.size());
   for (int step = 0; step < step_count; ++step) {
     for (int buffer : schedule.steps[step].writes()) needs[step_count + buffer].push_back(step);

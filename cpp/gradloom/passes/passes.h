@@ -12,6 +12,8 @@ Graph with_explicit_writes(const Graph& graph);
 Graph decompose(Graph graph, const Target& target);
 // Drops markers, dead and repeated nodes and neutral operands, and folds literals.
 Graph simplify(const Graph& graph);
+// Makes one step of the quantized products of one input, such as query, key and value, which then round it only once.
+Graph join_quantized_products(const Graph& graph);
 // Moves an unchanging per-channel scale, such as batch norm's, from a convolution's output into its weights.
 Graph fold_scales(const Graph& graph);
 // Applies ReLU's gradient before that of the max pool which follows it, where there are fewer elements, and likewise

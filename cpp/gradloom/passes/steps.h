@@ -21,11 +21,15 @@ struct BufferInfo {
   int64_t bytes = 0;
   Tensor leaf{};
   bool is_output = false;
-  bool is_assembled = false;        // Its writers fill separate parts, in any order.
-  bool is_mostly_zeros = false;     // Of an assembly whose pieces are much smaller than it is.
-  bool is_invariant = false;        // A leaf that this graph neither feeds nor writes, or a result of the setup.
-  bool holds_partial_sums = false;  // Of a region: one equal part per shard.
-  int64_t offset = 0;               // In bytes, within the arena.
+  bool is_assembled = false;         // Its writers fill separate parts, in any order.
+  bool is_mostly_zeros = false;      // Of an assembly whose pieces are much smaller than it is.
+  bool is_invariant = false;         // A leaf that this graph neither feeds nor writes, or a result of the setup.
+  bool holds_partial_sums = false;   // Of a region: one equal part per shard.
+  bool is_updated_in_place = false;  // A leaf that one kernel changes, and whose other readers come after that.
+  int64_t offset = 0;                // In bytes, within the arena.
+
+  // Whether its readers want what it held before the run, and so come before any step that writes it.
+  bool is_read_before_written() const { return place == Place::Leaf && !is_updated_in_place; }
 };
 
 struct Operand {

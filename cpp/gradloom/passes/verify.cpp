@@ -75,7 +75,7 @@ void verify(const Schedule& schedule, std::string_view after) {
     const Indices reads = step.reads();
     for (int buffer : reads) {
       const BufferInfo& info = schedule.buffers[buffer];
-      if (info.place == Place::Leaf && is_written[buffer]) fault = "reads a leaf that has been replaced";
+      if (info.is_read_before_written() && is_written[buffer]) fault = "reads a leaf that has been replaced";
       if (info.place != Place::Leaf && !is_written[buffer] && info.bytes > 0)
         fault = "reads a buffer before it is written";
     }

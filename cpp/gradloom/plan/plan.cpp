@@ -2,28 +2,31 @@
 
 #include <algorithm>
 
+#include "gradloom/ops/quantized.h"
 #include "gradloom/passes/passes.h"
 
 namespace gradloom {
 namespace {
 
-bool has_images(const Graph& graph) {
-  return std::ranges::any_of(topological_order(graph.roots()), [](const Tensor& node) {
-    return node.op().output_arrangement == Arrangement::ChannelsLast;
-  });
+Graph optimized(Graph graph, const Target& target) {
+  verify(graph = simplify(graph), "simplify");
+  const Tensors nodes = topological_order(graph.roots());
+  const auto has = [&](const auto& test) { return std::ranges::any_of(nodes, test, &Tensor::op); };
+  if (has([](const OpDef& op) { return &op == &kQuantizedMatmul; }))
+    verify(graph = decompose(join_quantized_products(graph), target), "join quantized products");
+  if (has([](const OpDef& op) { return op.output_arrangement == Arrangement::ChannelsLast; })) {
+    verify(graph = shrink_pool_gradients(graph), "shrink pool gradients");
+    verify(graph = fold_scales(graph), "fold scales");
+  }
+  return graph;
 }
 
 Schedule schedule_of(const Graph& source, const Target& target) {
   Graph graph = decompose(with_explicit_writes(source), target);
-  if (target.optimizes) {
-    verify(graph = simplify(graph), "simplify");
-    if (has_images(graph)) {
-      verify(graph = shrink_pool_gradients(graph), "shrink pool gradients");
-      verify(graph = fold_scales(graph), "fold scales");
-    }
-  } else {
+  if (target.optimizes)
+    graph = optimized(std::move(graph), target);
+  else
     verify(graph, "decompose");
-  }
   Schedule schedule = lower(graph, target);
   verify(schedule, "lower");
   const auto run = [&](std::string_view name, auto pass, const auto&... arguments) {

@@ -62,10 +62,26 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    window: int | None = None,
+    key_start: TensorOrNone = None,
+    key_end: TensorOrNone = None,
 ) -> Tensor:
-    """A boolean mask is true where a query may attend; a float one is added to the scores."""
+    """A boolean mask is true where a query may attend; a float one is added to the scores.
+
+    Each query sees only the keys from `key_start` up to `key_end`, and of those the last `window`. The bounds are
+    integers that broadcast to (batch, 1, queries). Without a mask and dropout, the scores are never stored.
+    """
     others = [*operands(query, key, value)[1:], optional(query, attn_mask)]
-    return call(_core.scaled_dot_product_attention, query, *others, dropout_p, is_causal, scale)
+    bounds = [_core.NO_TENSOR if bound is None else with_indices(query, bound)[1] for bound in (key_start, key_end)]
+    settings = dropout_p, is_causal, scale, enable_gqa
+    return call(_core.scaled_dot_product_attention, query, *others, *settings, *bounds, window)
+
+
+def rotary_embedding(input: Tensor, cos: TensorLike, sin: TensorLike, interleaved: bool = False) -> Tensor:
+    """Turns pairs of the last axis by n angles: elements i and n + i, or 2i and 2i + 1 if `interleaved`."""
+    return call(_core.rotary_embedding, input, beside(input, cos), beside(input, sin), interleaved)
 
 
 def batch_norm(

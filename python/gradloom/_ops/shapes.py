@@ -124,6 +124,14 @@ def scatter_add(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int =
     return call(_core.scatter_add, x, with_indices(x, indices)[1], beside(x, updates), axis)
 
 
+def update_slice(x: Tensor, update: TensorLike, start: TensorLike, axis: int = 0) -> Tensor:
+    """`x` with `update` in its place from `start` on along `axis`. The start may be a tensor.
+
+    A graph that assigns the result to the leaf `x`, and reads `x` nowhere else, writes only that part.
+    """
+    return call(_core.update_slice, x, beside(x, update), with_indices(x, start)[1], axis)
+
+
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
     table, picks = with_indices(weight, input)
     return call(_core.embedding, picks, table, padding_idx)

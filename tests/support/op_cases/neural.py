@@ -46,6 +46,82 @@ def _attention():
     yield row(op, [*qkv, normal(5, 19)], named(F, op))
     yield row(op, [*qkv, given(np.tri(5, 19, -1), "bool")], named(F, op), label="a row that sees nothing")
     yield row(op, [normal(67, 16)] * 3, named(F, op), {"is_causal": True})
+    yield row(op, [normal(2, 150, 8)] * 3, named(F, op), {"is_causal": True})
+    for heads, groups, length, keys, width in [
+        (6, 2, 5, 19, 8),
+        (4, 1, 1, 300, 20),
+        (3, 3, 2, 70, 64),
+        (9, 3, 77, 77, 5),
+    ]:
+        grouped = [normal(2, heads, length, width), normal(2, groups, keys, width), normal(1, groups, keys, 7)]
+        for is_causal in (False, True):
+            arguments = {"enable_gqa": True, "is_causal": is_causal}
+            yield row(op, grouped, named(F, op), arguments, second_derivatives=True)
+        bounds = [whole(-2, keys // 2, 2, 1, length), whole(keys // 3, keys + 3, length, dtype="int32")]
+        for window in (None, 4):
+            yield row(op, grouped + bounds, _masked_attention, {"window": window}, ours=_ranged_attention)
+    yield row(op, [*grouped, *bounds, mask(77)], _masked_attention, {"window": 9}, ours=_ranged_attention)
+    yield row(op, [*grouped, mask(77, 77)], named(F, op), {"enable_gqa": True})
+    yield row(
+        op,
+        [*qkv, given([7, 3, 0, 30, -1], "int64"), given([3] * 5, "int64")],
+        _masked_attention,
+        {"window": None},
+        ours=_ranged_attention,
+        label="queries without keys",
+        second_derivatives=True,
+    )
+
+
+def _ranged_attention(q, k, v, start, end, allowed=None, *, window):
+    return gl.scaled_dot_product_attention(
+        q, k, v, allowed, enable_gqa=True, window=window, key_start=start, key_end=end
+    )
+
+
+def _masked_attention(q, k, v, start, end, allowed=True, *, window):
+    key, start, end = torch.arange(k.shape[-2]), start[..., None], end[..., None]
+    seen = (start <= key) & (key < end) & (key >= end - window if window else True) & allowed
+    return F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+
+
+def _rotated(x, cos, sin, interleaved):
+    """A product of complex numbers."""
+    count = cos.shape[-1]
+    pairs = x[..., : 2 * count].unflatten(-1, (count, 2) if interleaved else (2, count))
+    axis = -1 if interleaved else -2
+    turned = torch.complex(*pairs.double().unbind(axis)) * torch.complex(cos.double(), sin.double())
+    return torch.cat([torch.stack([turned.real, turned.imag], axis).flatten(-2).to(x.dtype), x[..., 2 * count :]], -1)
+
+
+def _rotary():
+    for shape, angles in [
+        ((2,), (1,)),
+        ((2, 5, 3, 64), (5, 1, 32)),
+        ((7, 45), (7, 19)),
+        ((2, 3, 2, 4, 6), (3, 1, 4, 3)),
+        ((0, 4), (2,)),
+        ((1, 131, 9, 40), (1, 131, 1, 20)),
+    ]:
+        for interleaved in (False, True):
+            operands = [normal(*shape), normal(*angles), normal(*angles)]
+            yield row("rotary_embedding", operands, _rotated, {"interleaved": interleaved}, second_derivatives=True)
+
+
+def _updates():
+    def theirs(x, update, start, axis):
+        return x.slice_scatter(update, axis, int(start), int(start) + update.shape[axis])
+
+    for shape, part, start, axis in [
+        ((9,), (3,), 6, 0),
+        ((2, 3, 19, 5), (2, 3, 1, 5), 7, 2),
+        ((4, 67), (4, 67), 0, -1),
+        ((4, 3), (0, 3), 4, 0),
+        ((3, 300, 40), (3, 100, 40), 17, 1),
+    ]:
+        operands = [normal(*shape), normal(*part), given(start, "int64")]
+        yield row("update_slice", operands, theirs, {"axis": axis}, second_derivatives=True)
+    yield row("update_slice", [whole(0, 9, 5, 3), whole(0, 9, 5, 2), given([1], "int32")], theirs, {"axis": 1})
 
 
 def _norms():
@@ -140,4 +216,4 @@ def _dropout():
 
 
 def cases():
-    return [*_products(), *_attention(), *_norms(), *_losses(), *_dropout()]
+    return [*_products(), *_attention(), *_rotary(), *_updates(), *_norms(), *_losses(), *_dropout()]

@@ -91,6 +91,7 @@ RULES: dict[str, Callable[..., str]] = {
     **dict.fromkeys(ELEMENTWISE, write_elementwise),
     **dict.fromkeys(MARKERS, lambda w, node, x: x),
     **dict.fromkeys(("constant", "state"), lambda w, node: w.constant(node.read())),
+    "dequantize": lambda w, node, blocks: w.constant(node.read()),
     "literal": lambda w, node: w.number(node.attrs["value"], node.dtype),
     "iota": lambda w, node: w("Range", 0, node.shape[0], 1),
     "random": lambda w, node: w("RandomUniformLike", w.filled(node, 0)),

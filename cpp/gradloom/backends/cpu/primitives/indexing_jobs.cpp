@@ -1,8 +1,9 @@
-// Gathering by index, and its gradient.
+// Gathering by index, its gradient, and writing at an index.
 #include <cstring>
 
 #include "gradloom/backends/cpu/primitives/primitives.h"
 #include "gradloom/ops/indexing.h"
+#include "gradloom/ops/update.h"
 
 namespace gradloom::cpu {
 namespace {
@@ -122,6 +123,24 @@ JobPtr gather_job(const KernelStep& step, const Setting& setting) {
 
 JobPtr scatter_add_job(const KernelStep& step, const Setting& setting) {
   return (is_float(step.inputs[0].dtype) ? scatter_elements<float> : scatter_elements<int64_t>)(step, setting);
+}
+
+JobPtr update_slice_job(const KernelStep& step, const Setting& setting) {
+  const Shape& shape = step.shape();
+  const int64_t axis = step.attrs.one("axis"), size = shape[axis], count = step.inputs[1].layout.shape[axis];
+  const int64_t unit = byte_size(step.outputs[0].dtype, element_count({shape.begin() + axis + 1, shape.end()}));
+  const bool copies = step.inputs[0].buffer != step.outputs[0].buffer;
+  return range_job(setting, element_count({shape.begin(), shape.begin() + axis}),
+                   10 + static_cast<double>((copies ? size : count) * unit) / 16,
+                   [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
+                     const int64_t start = *frame.operand<int64_t>(2);
+                     check_update_fits(start, count, size);
+                     for (int64_t outer = first; outer < end; ++outer) {
+                       std::byte* const out = frame.operands[3] + outer * size * unit;
+                       if (copies) std::memcpy(out, frame.operands[0] + outer * size * unit, size * unit);
+                       std::copy_n(frame.operands[1] + outer * count * unit, count * unit, out + start * unit);
+                     }
+                   });
 }
 
 }  // namespace gradloom::cpu
