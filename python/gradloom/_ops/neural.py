@@ -141,6 +141,24 @@ def cross_entropy(
     return call(_core.cross_entropy, input, labels, optional(input, weight), ignore_index, reduction, label_smoothing)
 
 
+def linear_cross_entropy(
+    x: Tensor,
+    weight: TensorLike,
+    labels: TensorLike,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    *,
+    bias: TensorOrNone = None,
+) -> Tensor:
+    """`cross_entropy` of `linear(x, weight, bias)` along its last axis, with a label for each row of `x`."""
+    logits, target = with_indices(linear(x, weight, bias), labels)
+    if target.shape != logits.shape[:-1]:
+        raise ValueError(f"linear_cross_entropy: {x._handle} needs a label for each row, and got {target._handle}")
+    rows = logits.reshape(target.size, logits.shape[-1])
+    loss = cross_entropy(rows, target.reshape(target.size), ignore_index=ignore_index, reduction=reduction)
+    return loss.reshape(target.shape) if reduction == "none" else loss
+
+
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: TensorLike,

@@ -203,6 +203,21 @@ def _losses():
     )
 
 
+def _output_layer_losses():
+    def theirs(x, weight, labels, bias=None, **arguments):
+        losses = F.cross_entropy(F.linear(x, weight, bias).flatten(0, -2), labels.flatten(), **arguments)
+        return losses.reshape(labels.shape) if losses.ndim else losses
+
+    def with_bias(x, weight, labels, bias, **arguments):
+        return gl.linear_cross_entropy(x, weight, labels, bias=bias, **arguments)
+
+    operands = [normal(2, 5, 8), normal(33, 8, std=0.5), whole(0, 4, 2, 5)]
+    yield row("linear_cross_entropy", operands, theirs, second_derivatives=True, generic=False)
+    for reduction in ("mean", "sum", "none"):
+        arguments = {"ignore_index": 2, "reduction": reduction}
+        yield row("linear_cross_entropy", [*operands, normal(33)], theirs, arguments, ours=with_bias, generic=False)
+
+
 def _dropout():
     """Masks are random, so these rows hold what does not depend on them."""
     for arguments in ({"p": 0.0}, {"p": 1.0}, {"p": 0.5, "training": False}):
@@ -216,4 +231,13 @@ def _dropout():
 
 
 def cases():
-    return [*_products(), *_attention(), *_rotary(), *_updates(), *_norms(), *_losses(), *_dropout()]
+    return [
+        *_products(),
+        *_attention(),
+        *_rotary(),
+        *_updates(),
+        *_norms(),
+        *_losses(),
+        *_output_layer_losses(),
+        *_dropout(),
+    ]
