@@ -56,6 +56,8 @@ def _usual(value: Any) -> Array | None:
 def _python_value(numbers: Array) -> Any:
     """The number or list that `_numbers_of` turns back into this array."""
     value = numbers.tolist()
+    if numbers.ndim and numbers.size and numbers.dtype.name in ("int32", "float32"):  # Known without a look at each.
+        return value
     if (usual := _usual(value)) is not None and usual.dtype.name == numbers.dtype.name:
         return value
     stored = {int: _Int, float: _Float, list: _List}[type(value)](value)
@@ -105,6 +107,32 @@ class Cursor:
         # Vocabularies hold pieces of characters. This way they are written back as they were.
         return str(self.take(self.integer(8)), "utf-8", "surrogateescape")
 
+    def texts(self, count: int) -> list[str]:
+        """A vocabulary has up to a million, so most are read by the block."""
+        texts: list[str] = []
+        while (left := count - len(texts)) > 0:
+            run = [] if self.is_big_endian or left < 64 else self._short_texts(left)
+            texts += run
+            if len(run) < 64:  # Blocks do not pay here.
+                texts += [self.text() for _ in range(min(64, count - len(texts)))]
+        return texts
+
+    def _short_texts(self, most: int) -> list[str]:
+        """The next strings, for as long as they have 1 to 255 bytes and none is zero: then a length is one byte and
+        seven zeros, and nothing else is a zero."""
+        block = np.frombuffer(self.data[self.offset : self.offset + 2**16], np.uint8).copy()
+        zeros = np.flatnonzero(block == 0)
+        count = min(most, len(zeros) // 7)
+        starts = zeros[: 7 * count : 7] - 1
+        ends = starts + 8 + block[starts]
+        fits = (starts == np.append(0, ends[:-1])) & (zeros[6 : 7 * count : 7] == starts + 7)
+        fits &= ends <= np.append(zeros[7::7], len(block))[:count]
+        if not (count := count if fits.all() else int(fits.argmin())):
+            return []
+        block[starts[:count]] = 0
+        self.offset += int(ends[count - 1])
+        return str(block[8 : ends[count - 1]].data, "utf-8", "surrogateescape").split("\0" * 8)
+
     def value(self, kind: int) -> Any:
         if kind == ValueType.STRING:
             return self.text()
@@ -114,7 +142,7 @@ class Cursor:
         if kind in _NUMBERS:
             return _python_value(self.numbers(_NUMBERS[kind], count))
         self.require(8 * count)
-        return [self.value(kind) for _ in range(count)]
+        return self.texts(count) if kind == ValueType.STRING else [self.value(kind) for _ in range(count)]
 
     def table(self, what: str, count: int, read_item: Callable[[], Any]) -> dict[str, Any]:
         self.require(13 * count)  # The least that a name and its item take.
