@@ -13,7 +13,8 @@ from pathlib import Path
 LAYERS = ("core", "ops", "autodiff", "passes", "plan", "backends", "gradloom.h", "bindings")
 # The modules and folders of python/gradloom. "__init__" is the package itself.
 PYTHON_LAYERS = (
-    *("_version", "_core", "_arrays", "_launch", "_files", "_cuda", "_frontend", "_ops", "init", "optim", "_traces"),
+    *("_version", "_core", "_arrays", "_mappings", "_quantized", "_launch", "_files", "_cuda"),
+    *("_frontend", "_ops", "init", "optim", "_traces"),
     *("nn", "data", "_compile", "training", "llm", "onnx", "__init__", "_cli", "__main__"),
 )
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')

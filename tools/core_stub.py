@@ -18,7 +18,6 @@ REWRITES = [
     (r"typing\.SupportsInt \| typing\.SupportsIndex", "int"),
     (r"typing\.SupportsFloat \| typing\.SupportsIndex", "float"),
     (r"from __future__ import annotations\n|__all__.*\n", ""),
-    (r"import numpy\n", "import numpy\nimport numpy.typing\n"),
     (r"(def shape\(self\) -> tuple):", r"\1[int, ...]:"),
     (r"(def share\(self\) -> tuple):", r"\1[typing.Any, int, list[int]]:"),
     (r"(def refuse\(.*\) -> )None", r"\1typing.NoReturn"),

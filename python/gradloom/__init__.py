@@ -8,6 +8,7 @@ from . import init as init, optim as optim
 from ._frontend import Context as Context, Graph as Graph, Tensor as Tensor, grad as grad
 from ._frontend.backends import backends as backends
 from ._ops import *  # noqa: F403
+from ._quantized import QuantizedArray as QuantizedArray, quantize as quantize
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -188,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "destination", metavar="OUT", help=".gguf, .safetensors, .npz or a folder of .npy; it may be IN"
     )
-    convert.add_argument("--type", help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {' or '.join(QUANTIZED)}")
+    convert.add_argument("--type", help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {', '.join(QUANTIZED)}")
 
     run = command("run", _run, "run an ONNX model on .npy files")
     run.add_argument("model", metavar="MODEL.onnx")

@@ -9,9 +9,11 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom._cli import main
+from huggingface_hub import hf_hub_download
 from support import promises
 from support.language_models import LAYERS, write_model
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP does not name its programs' folder")
 
 
@@ -42,7 +44,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_each_type_gives_what_llama_quantize_gives(kind):
     write_model("f32.gguf", kind)
-    for type in ("f16", "bf16", "q8_0", "q4_0"):
+    for type in ("f16", "bf16", "q8_0", "q4_0") + ("q5_0", "q5_1") * (kind == "llama"):
         assert main(["convert", "f32.gguf", "ours.gguf", "--type", type]) == 0
         llama("quantize", "--pure", "f32.gguf", "theirs.gguf", type, 1)
         np.testing.assert_array_equal(log_probabilities("ours.gguf"), log_probabilities("theirs.gguf"), type)
@@ -50,6 +52,30 @@ def test_each_type_gives_what_llama_quantize_gives(kind):
         assert {t.name: t.tensor_type for t in ours.tensors} == {t.name: t.tensor_type for t in theirs.tensors}
         for key in ["general.file_type"] + ["general.quantization_version"] * type.startswith("q"):
             assert ours.fields[key].contents() == theirs.fields[key].contents()
+
+
+@pytest.mark.parametrize("type", ["q4_k", "q5_k", "q6_k"])
+def test_the_error_of_k_types_is_at_most_2_percent_over_llama_quantize(type):
+    rng, real = np.random.default_rng(0), gl.load(hf_hub_download(SMOLLM2, "model.safetensors"))
+    matrices = {
+        "attn_q": rng.normal(0, 0.02, (256, 512)),
+        "attn_k": 0.02 * rng.standard_t(3, (256, 512)),
+        "attn_v": rng.uniform(-1, 3, (256, 512)),
+        "attn_output": real["model.layers.0.self_attn.q_proj.weight"].reshape(-1, 256),
+        "ffn_down": real["model.layers.11.mlp.down_proj.weight"],
+        "ffn_gate": real["model.embed_tokens.weight"][:512].reshape(-1, 256),
+        "ffn_up": real["model.layers.29.mlp.up_proj.weight"],  # Its rows are not whole blocks.
+    }
+    tensors = {f"blk.0.{name}.weight": matrix.astype(np.float32) for name, matrix in matrices.items()}
+    metadata = gl.load(write_model("f32.gguf")).metadata
+    gl.save("f32.gguf", tensors, metadata)
+    gl.save("ours.gguf", tensors, metadata, type=type)
+    llama("quantize", "--pure", "f32.gguf", "theirs.gguf", type, 1)
+    ours, theirs = ({t.name: t for t in gguf.GGUFReader(path).tensors} for path in ("ours.gguf", "theirs.gguf"))
+    for name, exact in tensors.items():
+        assert ours[name].tensor_type == theirs[name].tensor_type, name
+        errors = [np.linalg.norm(gguf.dequantize(t[name].data, t[name].tensor_type) - exact) for t in (ours, theirs)]
+        assert errors[0] <= 1.02 * errors[1], name
 
 
 def test_a_split_model_is_read_whole_and_saved_as_one():

@@ -53,6 +53,7 @@ void bind_ops(py::module_& module);
 void bind_backends(py::module_& module);
 void bind_arguments(py::module_& module);
 void bind_dlpack(py::module_& module);
+void bind_quantizing(py::module_& module);
 
 const py::dtype& numpy_dtype(DType dtype);
 py::array new_array(const TensorType& type);

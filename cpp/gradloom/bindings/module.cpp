@@ -75,6 +75,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception<gradloom::ContextMismatchError>(module, "ContextMismatchError", PyExc_ValueError);
   bind_arguments(module);
   bind_dlpack(module);
+  bind_quantizing(module);
   bind_backends(module);
   bind_tensors(module);
   bind_graphs(module);

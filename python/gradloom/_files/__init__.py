@@ -46,22 +46,26 @@ def _whole(path: Path) -> Weights:
     return _parts.whole_gguf(path, read) if suffix == ".gguf" else read(path)
 
 
-def load(path: PathLike) -> Weights:
+def load(path: PathLike, *, quantized: bool = False) -> Weights:
     """A read-only mapping of names to arrays, with a `metadata` dict. The suffix picks the format.
 
     Any part of a model that lies in several files gives the whole. Each array is read when it is looked up. Quantized
-    tensors come back as float32. Nothing is ever unpickled.
+    tensors come back as float32, or with `quantized` as QuantizedArrays. That also maps the other arrays, and lets
+    `ctx.constant` share them all. Nothing is ever unpickled.
     """
     with naming(path):
-        return _whole(Path(path))
+        weights = _whole(Path(path))
+    if quantized:
+        weights._keep_as_stored()
+    return weights
 
 
 def save(
     path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None, *, type: str | None = None
 ) -> None:
-    """Writes arrays or Tensors by name. The suffix picks the format, and a failed save leaves the old file whole.
+    """Writes arrays, quantized or not, or Tensors. The suffix picks the format. A failed save leaves the old file.
 
-    `type` stores floats as "f32", "f16" or "bf16", or in GGUF as "q8_0" or "q4_0". There, vectors stay float32.
+    `type` stores floats as "f32", "f16" or "bf16", or in GGUF as a type of `quantize`. There, vectors stay float32.
     """
     with naming(path):
         file_format = format_of(path)

@@ -1,4 +1,7 @@
-"""GGUF, the format of ggml. The gguf package's own reader trusts the header's sizes, and is slow on a vocabulary."""
+"""GGUF, the format of ggml. The gguf package's own reader trusts the header's sizes, and is slow on a vocabulary.
+
+Importing that package takes longer than opening a model, so reading does so only for the types that have no kernels.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +9,28 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
 
 from .._arrays import Array
+from .._quantized import FORMATS, QuantizedArray, fitting_type, quantize
 from . import _json, _llama_cpp, _parts
 from ._atomic import replacing
 from ._gguf_metadata import Cursor, key_bytes, string_bytes
 from ._weights import BFLOAT16, QUANTIZED, SMALL_FLOATS, Entry, Weights, cast, is_float
 
-DTYPES: dict[TensorType, np.dtype[Any]] = {
-    TensorType.BF16: BFLOAT16,
-    **{TensorType[f"F{bits}"]: np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{TensorType[f"I{bits}"]: np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+# Types go by ggml's names, in lower case.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "bf16": BFLOAT16,
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
 }
+_TYPE_NAMES = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
+_TYPE_NAMES |= {2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 20: "iq4_nl", 23: "iq4_xs"}
+_TYPE_NAMES |= {10: "q2_k", 11: "q3_k", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
 # A tensor that cannot keep its dtype is stored wider, and this key plus its name gives the dtype back.
 DTYPE_KEY = "gradloom.dtype."
 WIDENED = {"bool": "int8", "uint8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -32,10 +39,7 @@ _ARCHITECTURE = "gradloom"  # Of a file that is given none.
 MAX_NAME_BYTES = 63
 MAX_AXES = 4
 _TENSOR_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
-# What a quantized block's float16 scale can reach.
-_LARGEST = {TensorType.Q8_0: 65504.0 * 127, TensorType.Q4_0: 65504.0 * 8}
-# Far below what any scale reaches. A block of smaller values has a scale whose inverse overflows.
-_SMALLEST = 1e-30
+_DEFAULT_ALIGNMENT = 32
 
 
 def _tensor_info(file: Cursor) -> tuple[tuple[int, ...], int, int]:
@@ -45,22 +49,37 @@ def _tensor_info(file: Cursor) -> tuple[tuple[int, ...], int, int]:
     return tuple([file.integer(8) for _ in range(axes)][::-1]), file.integer(4), file.integer(8)
 
 
-def _entry(file: Cursor, name: str, shape: tuple[int, ...], raw_type: int) -> Entry:
-    if raw_type not in gguf.GGML_QUANT_SIZES:
-        raise ValueError(f"tensor {name!r} has the unknown type {raw_type}")
-    if (kind := TensorType(raw_type)) in DTYPES:
+def _unusual_type(name: str, number: int) -> tuple[str, tuple[int, int]]:
+    """Its name, and its block's length and bytes."""
+    import gguf
+
+    if number not in gguf.GGML_QUANT_SIZES:
+        raise ValueError(f"tensor {name!r} has the unknown type {number}")
+    kind = gguf.GGMLQuantizationType(number)
+    return kind.name.lower(), gguf.GGML_QUANT_SIZES[kind]
+
+
+def _entry(file: Cursor, name: str, shape: tuple[int, ...], number: int) -> Entry:
+    if (kind := _TYPE_NAMES.get(number, "")) in DTYPES:
         dtype = DTYPES[kind]
         words = file.numbers(np.dtype(f"u{dtype.itemsize}"), math.prod(shape)).reshape(shape)
         return Entry(shape, dtype, lambda: words.astype(f"=u{dtype.itemsize}", copy=False).view(dtype))
+    kind, (length, size) = (kind, FORMATS[kind]) if kind else _unusual_type(name, number)
     if file.is_big_endian:
         raise ValueError(f"tensor {name!r} is quantized in the other byte order; convert the file first")
-    byte_shape = gguf.quant_shape_to_byte_shape(shape or (1,), kind)
+    if not shape or shape[-1] % length:
+        raise ValueError(f"tensor {name!r} is {kind.upper()}, and the last of {shape} is not a multiple of {length}")
+    byte_shape = (*shape[:-1], shape[-1] // length * size)
     blocks = file.numbers(np.dtype(np.uint8), math.prod(byte_shape)).reshape(byte_shape)
-    return Entry(shape, np.dtype(np.float32), lambda: _dequantized(name, shape, blocks, kind), (kind.name, blocks))
+    if kind in FORMATS:
+        return Entry.of(QuantizedArray(blocks, kind))
+    return Entry(shape, np.dtype(np.float32), lambda: _expanded_by_gguf(name, shape, blocks, number), (kind, blocks))
 
 
-def _dequantized(name: str, shape: tuple[int, ...], blocks: Array, kind: TensorType) -> Array:
-    result = np.empty(shape, np.float32)
+def _expanded_by_gguf(name: str, shape: tuple[int, ...], blocks: Array, number: int) -> Array:
+    import gguf
+
+    result, kind = np.empty(shape, np.float32), gguf.GGMLQuantizationType(number)
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     source, destination = blocks.reshape(-1), result.reshape(-1)
     step = 2**18 // block_size  # In pieces, since gguf keeps several copies of what it is given.
@@ -79,7 +98,7 @@ def _contents(file: Cursor) -> tuple[dict[str, Entry], dict[str, Any]]:
     tensor_count, key_count = file.integer(8), file.integer(8)
     metadata = file.table("keys", key_count, lambda: file.value(file.integer(4)))
     infos = file.table("tensors", tensor_count, lambda: _tensor_info(file))
-    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
         raise ValueError(f"general.alignment is {alignment!r}, not a power of two")
     start, entries = file.offset + -file.offset % alignment, {}
@@ -108,17 +127,17 @@ def read(path: Path) -> Weights:
 
 
 class _Tensor(NamedTuple):
-    kind: TensorType
+    kind: str
     make: Callable[[], Array]
     restored_dtype: str | None = None
 
 
-def _quantized(name: str, entry: Entry, kind: TensorType) -> Array:
-    with np.errstate(over="ignore", under="ignore"):
-        values = entry.array().astype(np.float32, copy=False)
-        if not (sizes := np.abs(values)).max() <= _LARGEST[kind]:
-            raise ValueError(f"tensor {name!r} has values that are NaN or too large for {kind.name}")
-        return gguf.quantize(np.where(sizes < _SMALLEST, np.float32(0), values), kind)
+def _quantized(name: str, entry: Entry, kind: str) -> Array:
+    values = entry.array()
+    try:
+        return quantize(values, kind).blocks
+    except ValueError as error:
+        raise ValueError(f"tensor {name!r}: {error}") from None
 
 
 def _tensor(name: str, entry: Entry, stored_as: str | None, for_llama_cpp: bool) -> _Tensor:
@@ -129,13 +148,13 @@ def _tensor(name: str, entry: Entry, stored_as: str | None, for_llama_cpp: bool)
     needs_float32 = for_llama_cpp and _llama_cpp.needs_float32(name, entry.shape)
     if stored_as and (needs_float32 or len(entry.shape) < 2):  # ggml adds and scales in float32.
         stored_as = "f32"
+    if stored_as is not None and stored_as in QUANTIZED and stored_as != entry.type_name:
+        stored_as = fitting_type(stored_as, entry.shape[-1]) if is_float(entry.dtype) and all(entry.shape) else None
     if entry.quantized and stored_as in (None, entry.type_name):
         type_name, blocks = entry.quantized
-        return _Tensor(TensorType[type_name], lambda: blocks)
+        return _Tensor(type_name, lambda: blocks)
     if stored_as is not None and stored_as in QUANTIZED:
-        kind, stored_as = TensorType[stored_as.upper()], None
-        if is_float(entry.dtype) and all(entry.shape) and entry.shape[-1] % 32 == 0:
-            return _Tensor(kind, lambda: _quantized(name, entry, kind))
+        return _Tensor(stored_as, partial(_quantized, name, entry, stored_as))
     entry = cast(name, entry, stored_as or ("f32" if for_llama_cpp and entry.dtype == np.float64 else None))
     fits = entry.dtype in _TENSOR_TYPES and not needs_float32
     dtype = entry.dtype if fits else np.dtype(WIDENED.get(entry.dtype.name, entry.dtype))
@@ -147,6 +166,8 @@ def _tensor(name: str, entry: Entry, stored_as: str | None, for_llama_cpp: bool)
 
 def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_converted: bool) -> dict[str, Any]:
     """The metadata, with the keys that describe the tensors' types made true of these."""
+    import gguf
+
     if not tensors:  # A vocabulary alone keeps the label of its model.
         return metadata
     metadata = metadata | {DTYPE_KEY + name: t.restored_dtype for name, t in tensors.items() if t.restored_dtype}
@@ -158,7 +179,8 @@ def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_conver
     types = gguf.LlamaFileType.__members__
     # A quantized type counts before a float type, of which a quantized file has some too.
     ranked = sorted(kinds, key=lambda kind: (kind in DTYPES, -kinds[kind]))
-    file_type = next((int(types[name]) for kind in ranked if (name := f"MOSTLY_{kind.name}") in types), 0)
+    labels = (f"MOSTLY_{kind.upper()}{mixture}" for kind in ranked for mixture in ("", "_M"))
+    file_type = next((int(types[label]) for label in labels if label in types), 0)
     if _llama_cpp.runs(metadata) and (is_converted or "general.file_type" in metadata):
         metadata["general.file_type"] = file_type
     elif not np.array_equal(metadata.get("general.file_type", file_type), file_type):
@@ -167,8 +189,10 @@ def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_conver
 
 
 def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
+    import gguf
+
     metadata = {"general.architecture": _ARCHITECTURE} | metadata
-    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int | np.integer) or not 8 <= alignment <= 2**20 or alignment & (alignment - 1):
         raise ValueError(f"general.alignment must be a power of two from 8 to 2**20, not {alignment!r}")
     alignment = max(int(alignment), _llama_cpp.LEAST_ALIGNMENT if _llama_cpp.runs(metadata) else 0)
@@ -180,8 +204,9 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], store
     keys = key_bytes(_describing(metadata, tensors, stored_as is not None))
     header, offset = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys)), *keys], 0
     for name, tensor in tensors.items():
-        shape, (block_size, block_bytes) = entries[name].shape, gguf.GGML_QUANT_SIZES[tensor.kind]
-        header += [string_bytes(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], tensor.kind, offset)]
+        shape, kind = entries[name].shape, gguf.GGMLQuantizationType[tensor.kind.upper()]
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        header += [string_bytes(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, offset)]
         offset += math.prod(shape) // block_size * block_bytes
         offset += -offset % alignment
     with replacing(path) as temporary, temporary.open("wb") as file:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType as ValueType
 
 from .._arrays import Array
 from . import _json, _llama_cpp
+
+
+class ValueType(IntEnum):
+    UINT8, INT8, UINT16, INT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY, UINT64, INT64, FLOAT64 = range(13)
+
 
 _NUMBERS: dict[ValueType, np.dtype[Any]] = {
     kind: np.dtype(kind.name.lower()) for kind in ValueType if kind not in (ValueType.STRING, ValueType.ARRAY)

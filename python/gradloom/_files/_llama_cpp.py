@@ -6,7 +6,6 @@ import math
 import re
 from typing import Any
 
-import gguf
 import numpy as np
 
 from .._arrays import Array
@@ -29,6 +28,8 @@ _NOT_PRODUCTS = re.compile(
 
 
 def runs(metadata: dict[str, Any]) -> bool:
+    import gguf
+
     return str(metadata.get("general.architecture")) in gguf.MODEL_ARCH_NAMES.values()
 
 

@@ -73,8 +73,11 @@ def read(path: Path) -> Weights:
         if (dtype := _DTYPES.get(kind, _PACKED.get(kind))) is None:
             raise ValueError(f"tensor {name!r} has the type {kind}, which is not supported")
         start, end = end, end + math.prod(shape) * (int(kind[1]) if kind in _PACKED else 8 * dtype.itemsize) // 8
-        small = partial(_small_floats, name, kind, shape, data[start:end])
-        entries[name] = Entry(shape, dtype, small if dtype in SMALL_FLOATS else partial(_tensor, file, name))
+        if dtype in SMALL_FLOATS:
+            entries[name] = Entry(shape, dtype, partial(_small_floats, name, kind, shape, data[start:end]))
+        else:
+            mapped = data[start:end].view(dtype).reshape(shape) if end > start and len(shape) <= 64 else None
+            entries[name] = Entry(shape, dtype, partial(_tensor, file, name), mapped=mapped)
     strings = dict(sorted((file.metadata() or {}).items()))
     is_foreign = "format" in strings and _json.KEY not in strings  # Hugging Face's libraries always write "format".
     return Weights(path, entries, _json.unpacked(strings), is_foreign)

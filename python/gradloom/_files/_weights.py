@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,15 @@ import ml_dtypes
 import numpy as np
 
 from .._arrays import Array
+from .._mappings import share_with_constants
+from .._quantized import ENCODED, FORMATS, QuantizedArray
 from ._errors import naming
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 SMALL_FLOATS = [np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith("float")]
 # What `save` can store floats as.
 FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": BFLOAT16}
-QUANTIZED = ("q8_0", "q4_0")
+QUANTIZED = ENCODED
 
 
 @dataclass(frozen=True)
@@ -28,22 +31,33 @@ class Entry:
     dtype: np.dtype[Any]
     read: Callable[[], Array]
     quantized: tuple[str, Array] | None = None
+    mapped: Array | None = None  # The same values where they lie in the file, if `read` makes a copy.
 
     @classmethod
     def of(cls, value: Any) -> Entry:
         """What tells its own shape and dtype, as a Tensor does, is read only when it is wanted."""
+        if isinstance(value, QuantizedArray):
+            return cls(value.shape, np.dtype(np.float32), value.dequantize, (value.dtype, value.blocks))
         array = value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
         return cls(tuple(array.shape), array.dtype.newbyteorder("="), lambda: np.asarray(array))
 
     @property
     def type_name(self) -> str:
-        return self.quantized[0].lower() if self.quantized else self.dtype.name
+        return self.quantized[0] if self.quantized else self.dtype.name
 
     def array(self) -> Array:
         return np.asarray(self.read(), self.dtype)
 
+    def as_stored(self) -> Array | QuantizedArray:
+        """With no copy, and not expanded, wherever that can be."""
+        if self.quantized and self.type_name in FORMATS:
+            share_with_constants(blocks := self.quantized[1])
+            return QuantizedArray(blocks, self.type_name)
+        share_with_constants(array := self.array() if self.mapped is None else self.mapped)
+        return array
 
-class Weights(Mapping[str, Array]):
+
+class Weights(Mapping[str, Any]):
     """The tensors of a file by name, and its `metadata`."""
 
     def __init__(
@@ -54,11 +68,18 @@ class Weights(Mapping[str, Array]):
         self._parts: dict[Path, Weights] = {}  # Those that were joined to give this, by their real paths.
         self._path = path
         self._entries = entries
+        self._read: Callable[[Entry], Array | QuantizedArray] = Entry.array
 
-    def __getitem__(self, name: str) -> Array:
+    def _keep_as_stored(self) -> None:
+        self._read = Entry.as_stored
+        for name in sorted({entry.type_name for entry in self._entries.values() if entry.quantized} - FORMATS.keys()):
+            message = f"{self._path}: the type {name.upper()} has no kernels, so its tensors are expanded to float32"
+            warnings.warn(message, stacklevel=3)
+
+    def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
         with naming(self._path):
-            return entry.array()
+            return self._read(entry)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import mmap
 from typing import Any
 
 import numpy as np
 
 from .. import _core
 from .._arrays import natural_dtype
+from .._mappings import mapping_of
 from .objects import Context, Tensor
 from .to_dlpack import HOST, place_of
 
@@ -36,13 +36,6 @@ def _obstacle_to_sharing(view: _core.ArrayView, trainable: bool) -> str | None:
     return "it is read-only, and a parameter is written" if trainable and not view.writeable else None
 
 
-def _is_mapped_read_only(source: Any) -> bool:
-    """Such memory cannot change. Other read-only memory can, through the array that it is a view of."""
-    while isinstance(source, np.ndarray | memoryview):
-        source = source.base if isinstance(source, np.ndarray) else source.obj
-    return isinstance(source, mmap.mmap) and memoryview(source).readonly
-
-
 def _leaf_from(ctx: Context, source: Any, copy: bool | None, trainable: bool) -> Tensor:
     role, place, gpu = "param" if trainable else "input", tuple(source.__dlpack_device__()), ctx._device
     if gpu is not None and place == place_of(gpu):
@@ -59,7 +52,7 @@ def _leaf_from(ctx: Context, source: Any, copy: bool | None, trainable: bool) ->
     owner = gpu.borrow(view.address, math.prod(view.shape) * size, view) if gpu else view
     address = None if gpu else view.address
     strides = [stride // size for stride in view.byte_strides]
-    role, is_constant = role if view.writeable else "constant", _is_mapped_read_only(source)
+    role, is_constant = role if view.writeable else "constant", mapping_of(source) is not None
     return ctx._wrap(ctx._handle.adopt(role, view.dtype.name, view.shape, strides, owner, address, is_constant))
 
 

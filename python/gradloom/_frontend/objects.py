@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .. import _core
 from .._arrays import Array, IntOrInts, converted, dtype_name, exact, ints, natural_dtype
+from .._mappings import is_shared_with_constants
+from .._quantized import QuantizedArray
 from . import backends
 from .blame import blames_arguments
 from .indexing import index
@@ -42,6 +44,8 @@ def _handle_or_number(like: Tensor, value: Any) -> Any:
         return value._handle
     if isinstance(value, int | float):
         return value
+    if isinstance(value, QuantizedArray):
+        return like.context.constant(value)._handle
     if not _is_numeric(array := np.asarray(value)):
         _core.refuse(value, "a Tensor, an array or a number")
     return value.item() if isinstance(value, np.generic) else like.context.constant(array)._handle
@@ -489,8 +493,20 @@ class Context:
 
     @blames_arguments
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
-        """A copy of `data` that never changes."""
-        return self._filled("constant", data, dtype, name)
+        """A copy of `data` that never changes. A QuantizedArray stays quantized, and acts as float32.
+
+        What `gl.load(path, quantized=True)` has mapped is shared, not copied, unless the backend is a GPU.
+        """
+        if isinstance(data, QuantizedArray) and (dtype is None or dtype_name(dtype) == "float32"):
+            tensor = call(_core.dequantize, self.constant(data.blocks), data.dtype)
+        elif (view := self._view_to_share(data, dtype)) is not None:
+            strides = [stride // view.dtype.itemsize for stride in view.byte_strides]
+            handle = self._handle.adopt("constant", view.dtype.name, view.shape, strides, view, view.address, True)
+            tensor = self._wrap(handle)
+        else:
+            return self._filled("constant", data, dtype, name)
+        tensor.name = name
+        return tensor
 
     @blames_arguments
     def state(self, data: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
@@ -564,6 +580,13 @@ class Context:
         tensor = self._wrap(self._handle.leaf(role, ints(shape), dtype_name(dtype)))
         tensor.name = name
         return tensor
+
+    def _view_to_share(self, data: ArrayLike, dtype: DTypeLike | None) -> _core.ArrayView | None:
+        if self._device is not None or not isinstance(data, np.ndarray) or not is_shared_with_constants(data):
+            return None
+        wanted = natural_dtype(data) if dtype is None else dtype_name(dtype)
+        view = _core.ArrayView.of_array(data)
+        return view if data.size and data.dtype.isnative and data.dtype.name == wanted and view.is_dense() else None
 
     def _filled(self, role: str, data: ArrayLike, dtype: DTypeLike | None, name: str | None) -> Tensor:
         array = np.asarray(data)
