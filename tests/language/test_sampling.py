@@ -67,10 +67,16 @@ def test_no_temperature_is_greedy_after_the_penalty(temperature):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("logits", [[9, np.nan, 1], [0, np.inf], [-np.inf, -np.inf]])
-def test_logits_that_are_not_numbers_are_an_error(temperature, logits):
-    with pytest.raises(ValueError, match=r"logit for token \d is (nan|-?inf)"):
-        Sampler(temperature)(np.array(logits), [])
+@pytest.mark.parametrize("size", [10, 20_001])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+def test_logits_that_are_not_numbers_are_an_error(temperature, size, value):
+    for token in 5, size - 1:
+        logits = np.random.default_rng(0).standard_normal(size, np.float32)
+        logits[token] = value
+        with pytest.raises(ValueError, match=f"logit for token {token} is {value}"):
+            Sampler(temperature)(logits, [])
+    with pytest.raises(ValueError, match="is -inf"):
+        Sampler(temperature)(np.full(size, -np.inf), [])
 
 
 @pytest.mark.parametrize(

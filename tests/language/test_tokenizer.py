@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import sys
 
 import gradloom as gl
@@ -157,3 +158,8 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(ImportError, match=r"gradloom\[llm\]"):
         Tokenizer.from_folder(tmp_path)
+
+
+def test_slow_packages_are_not_imported_early():
+    code = "import sys, gradloom.llm._tokenizer; print({'gguf', 'jinja2', 'tokenizers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -10,17 +10,18 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ._spellings import Spellings
 from ._splitting import SPLITTINGS, splitter
-from ._vocabulary import TURN_ENDS, Vocabulary, byte_level_bytes, sentencepiece_bytes
+from ._vocabulary import TURN_ENDS, TokenType, Vocabulary, byte_level_bytes, sentencepiece_bytes
 
 _PREFIX = "tokenizer.ggml."
 _REMEMBERED_WORDS = 2**15
+_REMEMBERED_PASSAGES, _LONG_PASSAGE = 128, 2**14
 _PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -73,6 +74,7 @@ class GgufVocabulary(Vocabulary):
         names = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
         self.named_tokens = {name: self._tokens[i] for name, role in names.items() if (i := named[role]) is not None}
         self._word_ids = lru_cache(_REMEMBERED_WORDS)(self._encode_word)
+        self._passage_ids = lru_cache(_REMEMBERED_PASSAGES)(self._encode_passage)  # Each turn repeats those before it.
         # Phi-3's tokens take the white space after them, which only the model's name tells.
         is_phi3 = re.search("phi-?3", str(metadata.get("general.name")).lower())
         self._stripping = {i for token, i in self._all.ids.items() if token not in _PHI3_PLAIN} if is_phi3 else set()
@@ -108,9 +110,11 @@ class GgufVocabulary(Vocabulary):
             if isinstance(part, int):
                 ids.append(part)
             elif part := part.lstrip(" \t\n\v\f\r") if ids and ids[-1] in self._stripping else part:
-                for word in self._words(part):
-                    ids += self._word_ids(word)
+                ids += self._passage_ids(part) if len(part) < _LONG_PASSAGE else self._encode_passage(part)
         return ids
+
+    def _encode_passage(self, text: str) -> list[int]:
+        return list(chain.from_iterable(map(self._word_ids, self._words(text))))
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id >= self.size:
@@ -166,7 +170,7 @@ class _SentencePiece(GgufVocabulary):
         self.adds_space = bool(metadata.get(_PREFIX + "add_space_prefix", True))
         self._ranks = (-self._per_token(metadata, "scores", 0).astype(np.float32)).data
         # SentencePiece knows no words, but nothing merges across a space that no token has after the same character.
-        joining = {token[i - 1] for token in self._tokens if "▁" in token[1:] for i in _inner_spaces(token)}
+        joining = {token[i - 1] for token in self._tokens if token.rfind("▁") > 0 for i in _inner_spaces(token)}
         self._cut = re.compile(f"(?<=[^▁{re.escape(''.join(joining))}])(?=▁)")
 
     def _words(self, text: str) -> Iterable[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from .._arrays import Array
 
 PENALIZED_TOKENS = 64
-_GROUPS = 2048
+_COLUMNS = 2048
 
 
 def _check(name: str, value: Any, kind: type, rule: str, low: float, high: float = math.inf) -> None:
@@ -22,15 +22,16 @@ def _check(name: str, value: Any, kind: type, rule: str, low: float, high: float
 
 
 def _largest(logits: Array, count: int) -> Array:
-    """The ids of the `count` largest, in no order."""
-    ids = None
-    if count <= _GROUPS // 4 and len(logits) > 2 * _GROUPS:
-        # That many groups have a maximum at or above this floor, so nothing below it is needed. Few are above it.
-        maxima = logits[: len(logits) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
-        ids = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
-        logits = logits[ids]
-    chosen = np.argpartition(logits, -count)[-count:]
-    return chosen if ids is None else ids[chosen]
+    """The ids of the `count` largest, in no order. NaN counts as the largest of all."""
+    rows = len(logits) // _COLUMNS
+    if count == 1:
+        return logits.argmax(keepdims=True)
+    if rows < 4 or count > _COLUMNS // 4:
+        return np.argpartition(logits, -count)[-count:]
+    # Seen as a table, they lie in the columns with the largest maxima, or after the last whole row.
+    columns = np.argpartition(logits[: rows * _COLUMNS].reshape(rows, _COLUMNS).max(axis=0), -count)[-count:]
+    ids = np.append(np.arange(0, rows * _COLUMNS, _COLUMNS)[:, None] + columns, np.arange(rows * _COLUMNS, len(logits)))
+    return ids[np.argpartition(logits[ids], -count)[-count:]]
 
 
 class Sampler:
@@ -67,12 +68,13 @@ class Sampler:
     def candidates(self, logits: Array, previous_ids: Sequence[int] = ()) -> tuple[Array, Array]:
         """The tokens that may be drawn, and weights in proportion to their chances."""
         logits = self._penalized(np.asarray(logits, np.float32), previous_ids)
-        best = logits.argmax()  # The first NaN, if there is one.
-        if not math.isfinite(peak := float(logits[best])):
-            raise ValueError(f"the model's logit for token {best} is {peak}; its weights or its adapter may be damaged")
-        if self.temperature == 0:
-            return np.array([best]), np.ones(1)
-        ids = _largest(logits, self.top_k) if 0 < self.top_k < len(logits) else None
+        count = 1 if self.temperature == 0 else self.top_k
+        ids = _largest(logits, count) if 0 < count < len(logits) else None
+        if not math.isfinite(peak := float((logits if ids is None else logits[ids]).max())):
+            token = logits.argmax()
+            raise ValueError(f"the model's logit for token {token} is {peak}; its weights or adapter may be damaged")
+        if count == 1:
+            return np.zeros(1, int) if ids is None else ids, np.ones(1)
         logits = (logits if ids is None else logits[ids]) - peak
         chances = np.exp(logits)
         total = float(chances.sum())

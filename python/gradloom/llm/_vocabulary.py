@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from enum import IntEnum
 
 # Files often name only one end of text, though their model ends its turn with another.
 TURN_ENDS = (
@@ -15,6 +16,12 @@ BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a visible Latin-1 character as itself, and the other bytes as the characters after those.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {256 + index: byte for index, byte in enumerate(_INVISIBLE)}
+
+
+class TokenType(IntEnum):
+    """GGUF's. The gguf package has them too, but is slow to import."""
+
+    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = 1, 2, 3, 4, 5, 6
 
 
 class Vocabulary(ABC):

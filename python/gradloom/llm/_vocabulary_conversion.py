@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ._folder_vocabulary import FolderVocabulary, steps_of
 from ._splitting import GPT2, SPLITTINGS
-from ._vocabulary import BYTE_TOKEN, TURN_ENDS
+from ._vocabulary import BYTE_TOKEN, TURN_ENDS, TokenType
 
 Step = dict[str, Any]
 
