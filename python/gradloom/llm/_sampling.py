@@ -25,7 +25,7 @@ def _largest(logits: Array, count: int) -> Array:
     """The ids of the `count` largest, in no order. NaN counts as the largest of all."""
     rows = len(logits) // _COLUMNS
     if count == 1:
-        return logits.argmax(keepdims=True)
+        return np.array([logits.argmax()])
     if rows < 4 or count > _COLUMNS // 4:
         return np.argpartition(logits, -count)[-count:]
     # Seen as a table, they lie in the columns with the largest maxima, or after the last whole row.
