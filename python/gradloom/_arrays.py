@@ -33,6 +33,11 @@ def dtype_name(dtype: DTypeLike) -> str:
     return _core.check_dtype("float32" if dtype is float else np.dtype(dtype).name)
 
 
+def is_small_float(dtype: np.dtype[Any]) -> bool:
+    """One of ml_dtypes' floats of 8 bits or fewer."""
+    return dtype.itemsize == 1 and dtype.name.startswith("float")
+
+
 def natural_dtype(array: Array) -> str:
     if array.dtype.kind in "OSUcmM":
         raise TypeError(f"a tensor holds real numbers or booleans, not data of dtype {array.dtype}")
@@ -41,8 +46,7 @@ def natural_dtype(array: Array) -> str:
 
 @functools.cache  # A dtype's name is slow to get.
 def _stored_as(dtype: np.dtype[Any]) -> str:
-    is_small_float = dtype.itemsize == 1 and dtype.name.startswith("float")
-    return _core.check_dtype("float32" if is_small_float else _WIDENED.get(dtype.name, dtype.name))
+    return _core.check_dtype("float32" if is_small_float(dtype) else _WIDENED.get(dtype.name, dtype.name))
 
 
 def converted(data: object, handle: _core.Tensor) -> Array:

@@ -172,7 +172,7 @@ def test_constants_share_a_file_only_when_asked_and_outlive_it(tmp_path, name):
         np.testing.assert_array_equal((constants[dtype].astype("float32") + 0).numpy(), values.astype("f"))
 
 
-def test_reading_does_not_import_gguf(tmp_path):
+def test_reading_imports_neither_gguf_nor_ml_dtypes(tmp_path):
     write_random_blocks(tmp_path / "model.gguf", {type: type for type in READ})
-    code = "import sys, gradloom as gl; dict(gl.load('model.gguf')); assert 'gguf' not in sys.modules"
+    code = "import sys, gradloom as gl; dict(gl.load('model.gguf')); assert not {'gguf', 'ml_dtypes'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

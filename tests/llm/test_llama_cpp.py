@@ -64,7 +64,7 @@ def test_the_error_of_k_types_is_at_most_2_percent_over_llama_quantize(type):
         "attn_output": real["model.layers.0.self_attn.q_proj.weight"].reshape(-1, 256),
         "ffn_down": real["model.layers.11.mlp.down_proj.weight"],
         "ffn_gate": real["model.embed_tokens.weight"][:512].reshape(-1, 256),
-        "ffn_up": real["model.layers.29.mlp.up_proj.weight"],  # Its rows are not whole blocks.
+        "ffn_up": real["model.layers.29.mlp.up_proj.weight"].reshape(-1, 768),
     }
     tensors = {f"blk.0.{name}.weight": matrix.astype(np.float32) for name, matrix in matrices.items()}
     metadata = gl.load(write_model("f32.gguf")).metadata

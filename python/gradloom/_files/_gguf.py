@@ -15,31 +15,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, is_small_float
 from .._quantized import FORMATS, QuantizedArray, fitting_type, quantize
 from . import _json, _llama_cpp, _parts
 from ._atomic import replacing
 from ._gguf_metadata import Cursor, key_bytes, string_bytes
-from ._weights import BFLOAT16, QUANTIZED, SMALL_FLOATS, Entry, Weights, cast, is_float
+from ._weights import FLOATS, QUANTIZED, Dtypes, Entry, Weights, cast, dtype_named, is_float
 
 # Types go by ggml's names, in lower case.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "bf16": BFLOAT16,
-    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-}
+DTYPES = Dtypes(**FLOATS.names, f64="float64", i8="int8", i16="int16", i32="int32", i64="int64")
 _TYPE_NAMES = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
 _TYPE_NAMES |= {2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 20: "iq4_nl", 23: "iq4_xs"}
 _TYPE_NAMES |= {10: "q2_k", 11: "q3_k", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
 # A tensor that cannot keep its dtype is stored wider, and this key plus its name gives the dtype back.
 DTYPE_KEY = "gradloom.dtype."
 WIDENED = {"bool": "int8", "uint8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
-WIDENED |= dict.fromkeys(["float16", "bfloat16", *(dtype.name for dtype in SMALL_FLOATS)], "float32")
+WIDENED |= {"float16": "float32", "bfloat16": "float32"}
 _ARCHITECTURE = "gradloom"  # Of a file that is given none.
 MAX_NAME_BYTES = 63
 MAX_AXES = 4
-_TENSOR_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
+_TENSOR_TYPES = {name: kind for kind, name in DTYPES.names.items()}
 _DEFAULT_ALIGNMENT = 32
+
+
+def _widened(dtype: np.dtype[Any]) -> str | None:
+    return "float32" if is_small_float(dtype) else WIDENED.get(dtype.name)
+
+
+def _restored(entry: Entry, name: object) -> Entry:
+    """In the dtype that a key names, if that is one which is stored as the entry's."""
+    try:
+        dtype = dtype_named(name) if isinstance(name, str) else None
+    except (AttributeError, TypeError, ValueError):
+        return entry
+    return Entry(entry.shape, dtype, entry.read) if dtype is not None and _widened(dtype) == entry.dtype.name else entry
 
 
 def _tensor_info(file: Cursor) -> tuple[tuple[int, ...], int, int]:
@@ -116,10 +125,7 @@ def read(path: Path) -> Weights:
         entries, metadata = _contents(file)
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"truncated or corrupt GGUF file: {error}") from None
-    for name, entry in entries.items():
-        dtype = metadata.pop(DTYPE_KEY + name, None)
-        if isinstance(dtype, str) and WIDENED.get(dtype) == entry.dtype.name:
-            entries[name] = Entry(entry.shape, np.dtype(dtype), entry.read)
+    entries = {name: _restored(entry, metadata.pop(DTYPE_KEY + name, None)) for name, entry in entries.items()}
     # llama.cpp counts parts in a uint16, and names no architecture in any part but the first.
     is_foreign = getattr(metadata.get("split.count"), "stored_as", None) == "uint16"
     is_foreign &= metadata.get("general.architecture") != _ARCHITECTURE
@@ -156,12 +162,12 @@ def _tensor(name: str, entry: Entry, stored_as: str | None, for_llama_cpp: bool)
     if stored_as is not None and stored_as in QUANTIZED:
         return _Tensor(stored_as, partial(_quantized, name, entry, stored_as))
     entry = cast(name, entry, stored_as or ("f32" if for_llama_cpp and entry.dtype == np.float64 else None))
-    fits = entry.dtype in _TENSOR_TYPES and not needs_float32
-    dtype = entry.dtype if fits else np.dtype(WIDENED.get(entry.dtype.name, entry.dtype))
-    if dtype not in _TENSOR_TYPES:
+    fits = entry.dtype.name in _TENSOR_TYPES and not needs_float32
+    dtype = entry.dtype if fits else np.dtype(_widened(entry.dtype) or entry.dtype)
+    if dtype.name not in _TENSOR_TYPES:
         raise TypeError(f"tensor {name!r} has dtype {dtype}, which GGUF cannot hold")
     restored = entry.dtype.name if dtype != entry.dtype else None
-    return _Tensor(_TENSOR_TYPES[dtype], lambda: entry.array().astype(dtype, copy=False), restored)
+    return _Tensor(_TENSOR_TYPES[dtype.name], lambda: entry.array().astype(dtype, copy=False), restored)
 
 
 def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_converted: bool) -> dict[str, Any]:

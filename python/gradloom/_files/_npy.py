@@ -15,11 +15,11 @@ from urllib.parse import quote, unquote
 import numpy as np
 from numpy.lib import format as npy
 
-from .._arrays import Array
+from .._arrays import Array, is_small_float
 from . import _json
 from ._atomic import replacing_folder
 from ._errors import check_is_model, inside, naming
-from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights, cast
+from ._weights import Entry, Weights, cast, dtype_named
 
 # The array that holds the metadata, as a JSON string.
 METADATA = "__metadata__"
@@ -44,7 +44,7 @@ def read_header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[A
 
 def restored(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """NumPy writes bfloat16 as two opaque bytes."""
-    return BFLOAT16 if dtype == np.dtype("V2") else dtype
+    return dtype_named("bfloat16") if dtype == np.dtype("V2") else dtype
 
 
 def read_array(path: Path) -> Array:
@@ -77,7 +77,7 @@ def arrays_of(
         yield METADATA, np.array(_json.encode(metadata))
     for name, entry in entries.items():
         # The format has no name for floats of under 16 bits.
-        yield name, cast(name, entry, stored_as or ("f32" if entry.dtype in SMALL_FLOATS else None)).array()
+        yield name, cast(name, entry, stored_as or ("f32" if is_small_float(entry.dtype) else None)).array()
 
 
 def is_array(file: Path) -> bool:

@@ -14,10 +14,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .._arrays import Array
+from .._arrays import Array, is_small_float
 from . import _json, _parts
 from ._atomic import replacing
-from ._weights import BFLOAT16, SMALL_FLOATS, Entry, Weights, cast
+from ._weights import Entry, Weights, cast
 
 _FLOAT8: dict[str, np.dtype[Any]] = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
@@ -35,7 +35,7 @@ _PACKED: dict[str, np.dtype[Any]] = {
 _DTYPES: dict[str, np.dtype[Any]] = {
     **_FLOAT8,
     "BOOL": np.dtype(bool),
-    "BF16": BFLOAT16,
+    "BF16": np.dtype(ml_dtypes.bfloat16),
     "C64": np.dtype(np.complex64),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -73,7 +73,7 @@ def read(path: Path) -> Weights:
         if (dtype := _DTYPES.get(kind, _PACKED.get(kind))) is None:
             raise ValueError(f"tensor {name!r} has the type {kind}, which is not supported")
         start, end = end, end + math.prod(shape) * (int(kind[1]) if kind in _PACKED else 8 * dtype.itemsize) // 8
-        if dtype in SMALL_FLOATS:
+        if is_small_float(dtype):
             entries[name] = Entry(shape, dtype, partial(_small_floats, name, kind, shape, data[start:end]))
         else:
             mapped = data[start:end].view(dtype).reshape(shape) if end > start and len(shape) <= 64 else None
@@ -91,7 +91,7 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], store
     for name, entry in entries.items():
         if name == "__metadata__":
             raise ValueError("safetensors reserves the name '__metadata__'")
-        if entry.dtype not in (*_DTYPES.values(), *SMALL_FLOATS):
+        if entry.dtype not in _DTYPES.values() and not is_small_float(entry.dtype):
             raise TypeError(f"tensor {name!r} has dtype {entry.dtype}, which safetensors cannot hold")
         stored = cast(name, entry, stored_as or (None if entry.dtype in _DTYPES.values() else "f32"))
         arrays[name] = np.asarray(stored.array(), order="C")

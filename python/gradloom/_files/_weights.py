@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, is_small_float
 from .._mappings import share_with_constants
 from .._quantized import ENCODED, FORMATS, QuantizedArray
 from ._errors import naming
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-SMALL_FLOATS = [np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith("float")]
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Importing ml_dtypes can take longer than opening a model, so it waits for a dtype that NumPy lacks."""
+    return np.dtype(name if name in np.sctypeDict else getattr(importlib.import_module("ml_dtypes"), name))
+
+
+class Dtypes(Mapping[str, np.dtype[Any]]):
+    """A table of dtypes, each made from its name when it is looked up."""
+
+    def __init__(self, **names: str) -> None:
+        self.names = names
+
+    def __getitem__(self, key: str) -> np.dtype[Any]:
+        return dtype_named(self.names[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
 # What `save` can store floats as.
-FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": BFLOAT16}
+FLOATS = Dtypes(f32="float32", f16="float16", bf16="bfloat16")
 QUANTIZED = ENCODED
 
 
@@ -113,14 +133,14 @@ def storage_type(name: str | None) -> str | None:
     if name is None:
         return None
     lowered = str(name).lower()
-    short = {dtype.name: key for key, dtype in FLOATS.items()}.get(lowered, lowered)
+    short = {long: key for key, long in FLOATS.names.items()}.get(lowered, lowered)
     if short not in (*FLOATS, *QUANTIZED):
         raise ValueError(f"unknown type {name!r}: use one of {', '.join((*FLOATS, *QUANTIZED))}")
     return short
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype in (BFLOAT16, *SMALL_FLOATS)
+    return dtype.kind == "f" or dtype.name == "bfloat16" or is_small_float(dtype)
 
 
 def cast(name: str, entry: Entry, stored_as: str | None) -> Entry:
