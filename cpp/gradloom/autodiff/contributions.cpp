@@ -7,6 +7,7 @@
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/indexing.h"
 #include "gradloom/ops/matmul.h"
+#include "gradloom/ops/quantized.h"
 #include "gradloom/ops/views.h"
 
 namespace gradloom {
@@ -136,6 +137,13 @@ Tensors merge_scatters(const Tensors& terms) {
   });
 }
 
+// Joining such a factor to others would expand it.
+bool is_quantized(const Tensor& factor) {
+  const Tensor* source = &factor;
+  while (source->op().kind == OpKind::View) source = &source->input(0);
+  return source->made_by(kDequantize);
+}
+
 // The sum of a[i] @ b[i] is one product of all a and all b, joined along the axis that is summed over.
 Tensors merge_products(const Tensors& terms, bool as_transposed) {
   Tensors rest, lefts, rights;
@@ -143,7 +151,7 @@ Tensors merge_products(const Tensors& terms, bool as_transposed) {
   for (auto term = terms.rbegin(); term != terms.rend(); ++term) {
     const Tensor& product = as_transposed && term->made_by(kPermute) ? term->input(0) : *term;
     if (product.made_by(kMatmul) && product.rank() == 2 && product.is(*term) != as_transposed &&
-        product.input(1).size(0) < kShallowProduct) {
+        product.input(1).size(0) < kShallowProduct && std::ranges::none_of(product.inputs(), is_quantized)) {
       lefts.push_back(transposed(product.input(0)));
       rights.push_back(product.input(1));
     } else {
