@@ -4,7 +4,10 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 # For `make mnist`: the model, and a folder with MNIST's four files. Without one, it uses the bundled digits.
 MODEL ?= mnist-fc
 MNIST ?= $(if $(GRADLOOM_DATA),$(GRADLOOM_DATA)/mnist)
-# Goes to the benchmark, or to pytest.
+# For `make reply` and `make chat`: a GGUF file, or a Hugging Face folder or name.
+LLM ?= HuggingFaceTB/SmolLM2-135M-Instruct
+export PROMPT ?= What is the capital of France?
+# Goes to the benchmark, to pytest, or to the language model's command.
 ARGS ?=
 
 VENV := .venv-test
@@ -22,8 +25,8 @@ PACKAGE_FILES := pyproject.toml CMakeLists.txt cpp/CMakeLists.txt \
 CMAKE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \
   -DCMAKE_INCLUDE_PATH=$(abspath build/doctest/usr/include)
 
-.PHONY: mnist check test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz bench format \
-  stub doctest clean
+.PHONY: mnist reply chat check test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz \
+  bench format stub doctest clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -31,6 +34,12 @@ mnist_files = $(if $(MNIST),$(foreach part,images labels,$(firstword $(wildcard 
 mnist: .venv-run/installed
 	.venv-run/bin/mnist-train $(MODEL) $(MODEL).gguf $(call mnist_files,train)
 	.venv-run/bin/mnist-eval $(MODEL).gguf $(call mnist_files,t10k)
+
+reply: .venv-run/llm
+	.venv-run/bin/gradloom generate $(LLM) "$$PROMPT" --chat $(ARGS)
+
+chat: .venv-run/llm
+	.venv-run/bin/gradloom chat $(LLM) $(ARGS)
 
 # A part of every layer's tests. Left out are those that use much memory, compile for CUDA or import much.
 QUICK_TESTS := $(addprefix tests/,ops frontend files tools nn/test_nn.py cpu/test_unusual_graphs.py \
@@ -101,6 +110,11 @@ clean:
 	$(PYTHON) -m venv .venv-run
 	@echo "Compiling gradloom, which takes a few minutes."
 	.venv-run/bin/python -m pip install --quiet .
+	touch $@
+
+# gradloom is installed already, so this only adds the extra.
+.venv-run/llm: .venv-run/installed
+	.venv-run/bin/python -m pip install --quiet 'gradloom[llm]'
 	touch $@
 
 $(VENV)/tools: pyproject.toml

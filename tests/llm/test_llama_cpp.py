@@ -1,7 +1,5 @@
 """llama.cpp runs the GGUF files that gradloom writes. `make test-llm` installs it and runs these."""
 
-import os
-import subprocess
 from pathlib import Path
 
 import gguf
@@ -12,28 +10,10 @@ from gradloom._cli import main
 from huggingface_hub import hf_hub_download
 from support import promises
 from support.language_models import LAYERS, write_model
+from support.llama_cpp import llama, log_probabilities, needs_llama_cpp
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-pytestmark = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP does not name its programs' folder")
-
-
-def llama(program, *arguments):
-    command = [Path(os.environ["LLAMA_CPP"], f"llama-{program}"), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout + done.stderr
-
-
-def log_probabilities(model):
-    """Of each token at many places in a text. They come from a file, as the program may exit before its log is out."""
-    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
-    llama("perplexity", "-m", model, "-f", "text.txt", "-c", 32, "-b", 32, "-t", 1, "--save-all-logits", "logits")
-    context, vocabulary, chunks = np.fromfile("logits", "<i4", 3, offset=8)
-    row = np.dtype([("scale", "<f4"), ("least", "<f4"), ("steps", "<u2", vocabulary)])
-    rows = np.fromfile("logits", row, offset=20 + 4 * context * chunks)
-    result = rows["least"][:, None] + rows["scale"][:, None] * rows["steps"]
-    assert len(result) > 50 and np.allclose(np.exp(result).sum(axis=1), 1, atol=1e-3)
-    return result
+pytestmark = needs_llama_cpp
 
 
 @pytest.fixture(autouse=True)

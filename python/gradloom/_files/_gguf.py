@@ -194,7 +194,10 @@ def _describing(metadata: dict[str, Any], tensors: dict[str, _Tensor], is_conver
     return metadata
 
 
-def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
+def write(
+    path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | dict[str, str] | None
+) -> None:
+    """`stored_as` may give each tensor a type of its own. The metadata then labels that mixture."""
     import gguf
 
     metadata = {"general.architecture": _ARCHITECTURE} | metadata
@@ -206,8 +209,11 @@ def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], store
         metadata["general.alignment"] = alignment
     if _parts.split_count(metadata) not in (1, len(_parts.numbered_like(path))):  # Readers would look for other parts.
         metadata = {key: value for key, value in metadata.items() if key not in _parts.SPLIT_KEYS}
-    tensors = {name: _tensor(name, entry, stored_as, _llama_cpp.runs(metadata)) for name, entry in entries.items()}
-    keys = key_bytes(_describing(metadata, tensors, stored_as is not None))
+    types = stored_as if isinstance(stored_as, dict) else dict.fromkeys(entries, stored_as)
+    tensors = {
+        name: _tensor(name, entry, types.get(name), _llama_cpp.runs(metadata)) for name, entry in entries.items()
+    }
+    keys = key_bytes(_describing(metadata, tensors, isinstance(stored_as, str)))
     header, offset = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys)), *keys], 0
     for name, tensor in tensors.items():
         shape, kind = entries[name].shape, gguf.GGMLQuantizationType[tensor.kind.upper()]

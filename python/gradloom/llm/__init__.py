@@ -1,1 +1,8 @@
 """Language models: Llama, Qwen and Gemma, from GGUF files and Hugging Face folders."""
+
+from ._convert import convert
+from ._model import LanguageModel, load
+from ._perplexity import perplexities
+from ._session import Session
+
+__all__ = ["LanguageModel", "Session", "convert", "load", "perplexities"]

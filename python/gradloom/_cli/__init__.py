@@ -14,24 +14,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _core, _files
-from ._arrays import Array, natural_dtype
-from ._files._npy import read_array, write_array
-from ._files._weights import FLOATS, QUANTIZED
-from ._frontend import Context, Graph, backends
-from ._version import __version__
+from .. import _core, _files
+from .._arrays import Array, natural_dtype
+from .._files._npy import read_array, write_array
+from .._files._weights import FLOATS, QUANTIZED
+from .._frontend import Context, Graph, backends
+from .._version import __version__
+from . import _language
+from ._output import complain, printable
 
 if TYPE_CHECKING:
-    from .onnx import Model
-
-
-def _printable(text: str) -> str:
-    """Text from a file, with the characters that would steer a terminal escaped."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    from ..onnx import Model
 
 
 def _print_table(title: str, rows: Iterable[Sequence[object]]) -> None:
-    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     if cells:
         print(title)
@@ -60,8 +57,8 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _inspect_onnx(path: str) -> None:
-    from .onnx._reader import read_model
-    from .onnx._values import dtype_of
+    from ..onnx._reader import read_model
+    from ..onnx._values import dtype_of
 
     model = read_model(path)
     graph = model.graph
@@ -95,8 +92,13 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    weights = _files.load(arguments.source)
-    _files.save(arguments.destination, weights, weights.metadata, type=arguments.type)
+    from ..llm._convert import convert, converts
+
+    if converts(arguments.source, arguments.destination, arguments.type):
+        convert(arguments.source, arguments.destination, arguments.type)
+    else:
+        weights = _files.load(arguments.source)
+        _files.save(arguments.destination, weights, weights.metadata, type=arguments.type)
     written = _files.format_of(arguments.destination).read(Path(arguments.destination))
     types = Counter(entry.type_name for entry in written._entries.values())
     listing = ", ".join(f"{count:,} {name}" for name, count in types.most_common())
@@ -142,7 +144,7 @@ def _graph_of(ctx: Context, model: Model, arrays: dict[str, Array]) -> Graph:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from . import onnx
+    from .. import onnx
 
     ctx = Context(arguments.backend, arguments.threads, fast_math=arguments.fast_math)
     model = onnx.load(ctx, arguments.model)
@@ -150,7 +152,7 @@ def _run(arguments: argparse.Namespace) -> None:
     results = graph.run() if len(model.outputs) > 1 else [graph.run()]
     outputs = {value.name: result for value, result in zip(model.outputs, results, strict=True)}
     for name, array in outputs.items():
-        print(f"{_printable(name)}: {array.dtype} {array.shape}")
+        print(f"{printable(name)}: {array.dtype} {array.shape}")
         if not arguments.output:
             print(np.array2string(array, threshold=200))
     if arguments.output:
@@ -183,12 +185,18 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", _inspect, "list a file's tensors, metadata and ops")
     inspect.add_argument("file", metavar="FILE", help=".gguf, .safetensors, .npz, .npy, .onnx or a folder of .npy")
 
-    convert = command("convert", _convert, "copy weights into another format or type")
-    convert.add_argument("source", metavar="IN", help=".gguf, .safetensors, .npz, .npy or a folder; any part gives all")
+    convert = command("convert", _convert, "copy weights, or a language model, into another format or type")
+    convert.add_argument(
+        "source", metavar="IN", help="a weight file or any part of one, a folder, or a Hugging Face name"
+    )
     convert.add_argument(
         "destination", metavar="OUT", help=".gguf, .safetensors, .npz or a folder of .npy; it may be IN"
     )
-    convert.add_argument("--type", help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {', '.join(QUANTIZED)}")
+    convert.add_argument(
+        "--type",
+        help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {', '.join(QUANTIZED)}; "
+        "for a language model also q4_k_s, q4_k_m, q5_k_s or q5_k_m",
+    )
 
     run = command("run", _run, "run an ONNX model on .npy files")
     run.add_argument("model", metavar="MODEL.onnx")
@@ -198,13 +206,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--backend", default="cpu", help="cpu (the default), reference, cuda or cuda:N")
     run.add_argument("--threads", type=int, help="default: the cores that this process may use")
     run.add_argument("--fast-math", action="store_true", help="allow Winograd convolution and TF32")
+
+    _language.add_commands(command)
     return parser
-
-
-def _complain(error: object) -> None:
-    if isinstance(error, OSError) and error.filename is not None:
-        error = f"{error.filename}: {error.strerror}"
-    print(f"gradloom: {_printable(str(error) or type(error).__name__)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -217,7 +221,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.inputs += rest
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _complain(message)
+            warnings.showwarning = lambda message, *_: complain(message)
             arguments.action(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -226,6 +230,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (OSError, ValueError, TypeError, IndexError, MemoryError, ImportError, RuntimeError) as error:
-        _complain(error)
+        complain(error)
         return 1
     return 0
