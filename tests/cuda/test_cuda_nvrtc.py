@@ -17,7 +17,20 @@ def one_of_each_kernel(ctx):
     pooled = gl.avg_pool2d(gl.max_pool2d(gl.conv2d(x, w), 2), 2)
     gradients = gl.grad(gl.sum(pooled * pooled), [x, w])
     many = ctx.state(np.zeros(lower.SEARCHED_PICKS + 1, int))
+    weights = [
+        ctx.constant(gl.QuantizedArray(np.zeros((2, 256 // length * size), "u1"), name))
+        for name, (length, size) in gl._core.quantized_formats().items()
+    ]
+    tokens, heads = ctx.state(np.ones((9, 256))), ctx.state(np.ones((1, 2, 9, 8)))
+    attended = gl.scaled_dot_product_attention(heads, heads, heads, is_causal=True, window=4)
     return [
+        *(gl.linear(tokens[:1], weight) for weight in weights),
+        gl.linear(tokens, weights[0]) @ weights[1],
+        weights[2] + tokens[0],
+        gl.grad(gl.sum(attended * heads), heads)[0],
+        gl.scaled_dot_product_attention(heads[:, :, :1], *[heads.astype("float16")] * 2, key_end=picks[0]),
+        gl.rotary_embedding(heads, tokens[:, :4], tokens[:, 4:8]),
+        gl.update_slice(rows, rows[:1], picks[0]),
         *gradients,
         gl.grad(gl.sum(gl.grad(gl.sum(gl.max_pool2d(x, 2) ** 2), x)[0] * x), x)[0],
         gl.conv2d(x, w[:, :1], groups=4),
@@ -39,7 +52,7 @@ def test_every_kernel_compiles(emulated_gpu, monkeypatch, capability):
     emulated_gpu.rehearse(gl.relu(square @ square).astype("float16").numpy)
 
     headers = Path(jobs.__file__).with_name("kernels").glob("*.cuh")
-    entries = re.findall(r"void (\w+)\(const J& job", "".join(path.read_text() for path in headers))
+    entries = re.findall(r"void (\w+)\(const J& job,", "".join(path.read_text() for path in headers))
     used = "".join(kernel.body for kernel in emulated_gpu.kernels)
     assert len(entries) > 20
     assert not [name for name in (*entries, "WarpSums", "ThreadSums") if not re.search(rf"\b{name}[(<>]", used)]

@@ -12,7 +12,9 @@ import numpy as np
 
 from .._core import KernelStep, Operand
 
-THREADS = 256  # kThreads in common.cuh.
+THREADS, WARP = 256, 32  # kThreads and kWarp in common.cuh.
+SQUARE, SQUARE_BYTES = 64, 4 * 64 * 68  # The side and the shared memory of a tile in squares.cuh.
+SHARED_HEADERS = ("hardware", "common", "squares")  # Of every kernel.
 # Below this, sizes and offsets leave room for the padding of tiles within 32 bits.
 NARROW_INDEX_LIMIT = 2**30
 FOLD_BYTES = 16 * THREADS  # Shared memory for fold_threads, on values of up to 16 bytes.
@@ -125,7 +127,7 @@ class Source(NamedTuple):
     body: str
 
     def text(self) -> str:
-        return "\n".join([*map(header_text, ("hardware", "common", *self.headers)), self.body])
+        return "\n".join([*map(header_text, (*SHARED_HEADERS, *self.headers)), self.body])
 
 
 @functools.cache

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 
 from .._core import KernelStep, MapStep
+from .attention import attention_grad_jobs, attention_jobs, rotary_jobs
 from .jobs import FAULT, FOLD_BYTES, STORED_TYPES, THREADS, Job, Lowering, blocks_for, ceil_div, power_of_two_from
 from .maps import map_jobs
 from .products import product_jobs
+from .quantized import dequantize_jobs, quantized_product_jobs
 
 Kernel = Callable[[KernelStep, Lowering], list[Job]]
 
@@ -17,6 +19,7 @@ INDEX_FAULTS = {
     "gather": "gather: index {} is out of range for an axis of size {}",
     "scatter_add": "scatter_add: index {} is out of range for an axis of size {}",
     "label_loss": "cross_entropy: label {} is out of range for {} classes",
+    "update_slice": "update_slice: start {} is out of range: the update fits from 0 to {}",
 }
 # Past either limit a scatter uses atomics, whose order of addition varies from run to run.
 SEARCHED_PICKS, SEARCHED_PAIRS = 1 << 13, 1 << 28
@@ -99,6 +102,14 @@ def _indexing(step: KernelStep, lowering: Lowering) -> list[Job]:
     return [*zeroing(step, lowering), _job("scatter_by_atomics", "indexing", step, source.count, **sizes)]
 
 
+def _update_slice(step: KernelStep, lowering: Lowering) -> list[Job]:
+    (table, update, _), (out,), axis = step.inputs, step.outputs, step.attrs["axis"]
+    in_place = table.buffer == out.buffer
+    sizes = {"outer": math.prod(out.shape[:axis]), "size": out.shape[axis], "inner": math.prod(out.shape[axis + 1 :])}
+    threads = max((update if in_place else out).count, 1)  # One checks the start.
+    return [_job("update_slice", "indexing", step, threads, picks=update.shape[axis], in_place=in_place, **sizes)]
+
+
 _BINARY_SEARCH = """
   const auto is_less = [](Value a, Value b) { return a < b || (b != b && a == a); };
   Index low = 0, high = size;
@@ -116,6 +127,12 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("max_pool", "max_pool_pick", "max_pool_grad", "sum_pool", "sum_pool_grad"), _pooling),
     **dict.fromkeys(("softmax", "log_softmax", "standardize", "label_loss", "cumulative_sum", "arg_extreme"), _rows),
     **dict.fromkeys(("gather", "scatter_add"), _indexing),
+    "update_slice": _update_slice,
+    "dequantize": dequantize_jobs,
+    "quantized_matmul": quantized_product_jobs,
+    "attention": attention_jobs,
+    "attention_grad": attention_grad_jobs,
+    "rotary": rotary_jobs,
     "argsort": _argsort,
     "searchsorted": per_element(_BINARY_SEARCH, lambda step: {"size": step.inputs[0].count}),
     "iota": per_element("out0[at] = at;"),

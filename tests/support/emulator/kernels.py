@@ -12,7 +12,7 @@ from gradloom._cuda import jobs
 
 HERE = Path(__file__).parent
 FOLDER = Path(jobs.__file__).with_name("kernels")
-HEADERS = dict.fromkeys(("hardware", "common", *sorted(path.stem for path in FOLDER.glob("*.cuh"))))
+HEADERS = dict.fromkeys((*jobs.SHARED_HEADERS, *sorted(path.stem for path in FOLDER.glob("*.cuh"))))
 
 
 class KernelError(AssertionError):

@@ -1,4 +1,4 @@
-// Gather and scatter between a table (outer, size, inner) and its picks (outer, picks, inner).
+// Gather, scatter and update, between a table (outer, size, inner) and its picks (outer, picks, inner).
 
 // The row of the table that an index names, or -1 after reporting it.
 template <class J, class Index>
@@ -49,4 +49,26 @@ DEVICE void scatter_by_atomics(const J& job, typename J::Index block) {
   if (outer >= J::outer) return;
   const int64 row = checked_row(job, outer, pick, inner);
   if (row >= 0) add_atomically(job.out0 + ((outer * J::size + row) * J::inner + inner), job.in0[at]);
+}
+
+// Replaces `picks` rows of the table from in2[0] on. In place, there is a thread only for each new element, and as the
+// table is then a leaf, it stays as it is after any fault.
+template <class J>
+DEVICE void update_slice(const J& job, typename J::Index block) {
+  const int64 start = job.in2[0];
+  const bool fits = start >= 0 && start <= J::size - J::picks;
+  const auto at = block * kThreads + thread_id();
+  if (!fits && at == 0) report_index(job.fault, J::fault_kind, start, J::size - J::picks);
+  if constexpr (J::in_place && J::picks > 0) {
+    auto outer = at;
+    const auto inner = peel<J::inner>(outer), pick = peel<J::picks>(outer);
+    if (!fits || outer >= J::outer || *job.fault != 0) return;
+    job.out0[(outer * J::size + start + pick) * J::inner + inner] = job.in1[at];
+  } else if constexpr (!J::in_place) {
+    auto outer = at;
+    const auto inner = peel<J::inner>(outer), row = peel<J::size>(outer);
+    if (outer >= J::outer) return;
+    const bool is_new = fits && row >= start && row < start + J::picks;
+    job.out0[at] = is_new ? job.in1[(outer * J::picks + row - start) * J::inner + inner] : job.in0[at];
+  }
 }
