@@ -40,7 +40,7 @@ endif()
 add_subdirectory(gradloom/backends/cpu)
 # With every check inline, the unrolled kernels take minutes to compile. These copies keep the checks of memory
 # accesses, and the baseline copy of the same source has all of them.
-foreach(isa avx2 avx512 wide)
+foreach(isa avx2 avx2_vnni avx512 avx512_vnni wide)
   if(GRADLOOM_SANITIZE AND TARGET gradloom_${isa})
     target_compile_options(gradloom_${isa} PRIVATE -O1 -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
       $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)

@@ -1,8 +1,9 @@
 option(GRADLOOM_WIDE_VECTORS "Add the instruction set 'wide': the kernels at AVX-512's width, for any CPU to test" OFF)
 
-# Compiles the kernels once more, for vectors of `bytes`. Any further arguments are compiler flags.
-function(gradloom_add_isa name bytes)
-  add_library(gradloom_${name} OBJECT isa/kernels.cpp)
+# Compiles `sources` of isa/ once more, for vectors of `bytes`. Any further arguments are compiler flags.
+function(gradloom_add_isa name sources bytes)
+  list(TRANSFORM sources PREPEND isa/)
+  add_library(gradloom_${name} OBJECT ${sources})
   target_compile_features(gradloom_${name} PRIVATE cxx_std_20)
   target_include_directories(gradloom_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
   target_compile_definitions(gradloom_${name} PRIVATE GRADLOOM_ISA=${name} GRADLOOM_VECTOR_BYTES=${bytes})
@@ -19,18 +20,25 @@ endfunction()
 set_source_files_properties(
   gemm/blocked_job.cpp gemm/macro_kernel.cpp gemm/sparse_job.cpp
   maps/map_job.cpp maps/map_program.cpp primitives/indexing_jobs.cpp primitives/row_jobs.cpp kernel_table.cpp
+  primitives/attention_jobs.cpp quantized/quantized.cpp
   TARGET_DIRECTORY gradloom PROPERTIES COMPILE_OPTIONS $<$<NOT:$<BOOL:${GRADLOOM_SANITIZE}>>:-O2>)
 
+set(all_kernels kernels.cpp quantized_kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  gradloom_add_isa(neon 16)
+  gradloom_add_isa(neon "${all_kernels}" 16)
+  gradloom_add_isa(neon_sdot quantized_kernels.cpp 16 -march=armv8.2-a+dotprod)
 else()
-  gradloom_add_isa(baseline 16)
+  gradloom_add_isa(baseline "${all_kernels}" 16)
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  gradloom_add_isa(avx2 32 -mavx2 -mfma -mf16c)
-  gradloom_add_isa(avx512 64 -mavx2 -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  gradloom_add_isa(avx2 "${all_kernels}" 32 ${avx2})
+  gradloom_add_isa(avx2_vnni quantized_kernels.cpp 32 ${avx2} -mavxvnni)
+  gradloom_add_isa(avx512 "${all_kernels}" 64 ${avx512})
+  gradloom_add_isa(avx512_vnni quantized_kernels.cpp 64 ${avx512} -mavx512vnni)
 endif()
 if(GRADLOOM_WIDE_VECTORS)
-  gradloom_add_isa(wide 64 -O1)
+  gradloom_add_isa(wide kernels.cpp 64 -O1)
   target_compile_definitions(gradloom PRIVATE GRADLOOM_WIDE_VECTORS)
 endif()

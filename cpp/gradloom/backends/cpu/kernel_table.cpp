@@ -7,7 +7,7 @@
 #include "gradloom/backends/cpu/gemm/gemm.h"
 #include "gradloom/backends/cpu/maps/map_job.h"
 #include "gradloom/backends/cpu/primitives/primitives.h"
-#include "gradloom/core/quantized.h"
+#include "gradloom/backends/cpu/quantized/quantized.h"
 #include "gradloom/core/random.h"
 
 namespace gradloom::cpu {
@@ -63,16 +63,6 @@ JobPtr searchsorted_job(const KernelStep& step, const Setting& setting) {
   return (is_float(step.inputs[0].dtype) ? binary_searches<float> : binary_searches<int64_t>)(step, setting);
 }
 
-JobPtr dequantize_job(const KernelStep& step, const Setting& setting) {
-  const QuantizedFormat format = quantized_formats()[step.attrs.one("format")];
-  return range_job(setting, element_count(step.shape()) / format.block_length, 200,
-                   [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
-                     for (int64_t i = first; i < end; ++i)
-                       format.expand(frame.operand<uint8_t>(0) + i * format.block_bytes,
-                                     frame.operand(1) + i * format.block_length);
-                   });
-}
-
 constexpr Named<JobMaker*> kKernelTable[] = {
     {"matmul", product_job},
     {"conv", product_job},
@@ -94,6 +84,10 @@ constexpr Named<JobMaker*> kKernelTable[] = {
     {"scatter_add", scatter_add_job},
     {"update_slice", update_slice_job},
     {"dequantize", dequantize_job},
+    {"quantized_matmul", quantized_matmul_job},
+    {"attention", attention_job},
+    {"attention_grad", attention_grad_job},
+    {"rotary", rotary_job},
     {"searchsorted", searchsorted_job},
     {"iota", iota_job},
     {"random", random_job},

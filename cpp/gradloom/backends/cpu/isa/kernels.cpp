@@ -1,4 +1,5 @@
 // Compiled once per instruction set; GRADLOOM_ISA names it.
+#include "gradloom/backends/cpu/isa/decoding_attention.h"
 #include "gradloom/backends/cpu/isa/maps.h"
 #include "gradloom/backends/cpu/isa/micro_kernels.h"
 #include "gradloom/backends/cpu/isa/packing.h"
@@ -7,9 +8,6 @@
 #include "gradloom/backends/cpu/isa/skinny.h"
 #include "gradloom/backends/cpu/isa/sparse.h"
 #include "gradloom/backends/cpu/isa/winograd.h"
-
-#define QUOTE(name) #name
-#define NAME_OF(isa) QUOTE(isa)
 
 namespace gradloom::cpu {
 namespace {
@@ -33,8 +31,7 @@ template <class Element>
 constexpr OperandKernels kOperandKernels{pack_b<Element>, skinny_by_rows<Element>, skinny_by_dots<Element>};
 
 constexpr Kernels all_kernels() {
-  Kernels kernels{.name = NAME_OF(GRADLOOM_ISA),
-                  .width = kWidth,
+  Kernels kernels{.width = kWidth,
                   .tile_vectors = kTileVectors,
                   .channelwise = channelwise,
                   .pack_a = pack_a,
@@ -70,6 +67,12 @@ constexpr Kernels all_kernels() {
                   .label_loss = label_loss,
                   .arg_extreme = arg_extreme,
                   .random = random_floats,
+                  .query_tile = kQueryTile,
+                  .attend_float32 = {attend_tile<float>, attend_part<float>},
+                  .attend_float16 = {attend_tile<Float16>, attend_part<Float16>},
+                  .join_parts = join_parts,
+                  .attention_grad_tile = attention_grad_tile,
+                  .rotate = rotate,
                   .spin_fma = spin_fma};
   add_micro_kernels<1>(kernels);
   return kernels;

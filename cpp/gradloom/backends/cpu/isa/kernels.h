@@ -116,6 +116,35 @@ struct Winograd {
 
 using SkinnyKernel = void (*)(const Grid& a, const Grid& b, const Grid& c, int64_t m, int64_t n, int64_t k);
 
+// Attention takes this many keys at a time, and in decoding, this many queries.
+inline constexpr int kKeyBlock = 48, kFewQueries = 4;
+
+// Row i is head i % group at position i / group. Strides count elements.
+struct HeadRows {
+  void* data;
+  int64_t position_stride, head_stride;
+};
+
+// One head of keys and values, and the `group` heads of queries that use it.
+struct AttentionHead {
+  HeadRows query, key, value, start, end, result, log_sum;
+  int64_t group, keys, width, value_width;
+  float scale;
+};
+
+// For one head of queries, whose `result` is the result's gradient. Those of keys and values are added to.
+struct AttentionGradients {
+  HeadRows along_result, query, key, value;
+};
+
+// For one type of keys and values.
+struct AttentionKernels {
+  // Up to Kernels::query_tile rows from `first` on.
+  void (*tile)(const AttentionHead&, int64_t first, int64_t count, float* scratch);
+  // All `count` rows, over one part of their keys. Each row gets its weighted sum, its peak score and its total weight.
+  void (*part)(const AttentionHead&, int64_t count, int64_t part, int64_t parts, float* partials);
+};
+
 // The kernels that read b as it is stored, for one type of element.
 struct OperandKernels {
   // Copies b[b_rows[p] + j * column_stride] to float32 panels of [k][nr], `panel_stride` apart, padded with zeros.
@@ -131,6 +160,8 @@ struct Named {
   const char* name;  // Null ends a list.
   Function function;
 };
+
+struct QuantizedKernels;
 
 struct Kernels {
   const char* name;
@@ -174,8 +205,18 @@ struct Kernels {
   float (*label_loss)(const float* row, int64_t columns, int64_t label);
   int64_t (*arg_extreme)(const float* row, int64_t columns, bool largest);
   void (*random)(float* out, uint64_t key, int64_t first, int64_t count);
+
+  int query_tile;
+  AttentionKernels attend_float32, attend_float16;
+  void (*join_parts)(const AttentionHead&, int64_t count, int64_t parts, const float* partials, int64_t part_stride);
+  void (*attention_grad_tile)(const AttentionHead&, const AttentionGradients&, int64_t first, int64_t count,
+                              float* scratch);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int64_t pairs, bool interleaved, float* out);
+
   // Runs nothing but independent multiply-adds, and returns the number of floating-point operations.
   double (*spin_fma)(int64_t iterations);
+
+  const QuantizedKernels* quantized;  // Like the name, this is set when the machine's instruction sets are listed.
 };
 
 }  // namespace gradloom::cpu

@@ -2,6 +2,11 @@
 
 #include <sched.h>
 #include <unistd.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
@@ -15,12 +20,16 @@
 namespace gradloom {
 namespace cpu {
 
-#define DECLARE_KERNELS(isa)     \
-  namespace isa {                \
-  extern const Kernels kKernels; \
+#define DECLARE_KERNELS(isa)                       \
+  namespace isa {                                  \
+  extern const Kernels kKernels;                   \
+  extern const QuantizedKernels kQuantizedKernels; \
   }
+DECLARE_KERNELS(avx512_vnni)
 DECLARE_KERNELS(avx512)
+DECLARE_KERNELS(avx2_vnni)
 DECLARE_KERNELS(avx2)
+DECLARE_KERNELS(neon_sdot)
 DECLARE_KERNELS(neon)
 DECLARE_KERNELS(baseline)
 DECLARE_KERNELS(wide)
@@ -28,23 +37,51 @@ DECLARE_KERNELS(wide)
 
 namespace {
 
-std::vector<const Kernels*> usable_kernels() {
-  std::vector<const Kernels*> usable;
+#if defined(__aarch64__)
+bool has_sdot() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return true;  // As on every Arm Mac.
+#endif
+}
+#endif
+
+// The best comes first. A set with integer dot products shares its float kernels with the one that lacks them.
+std::vector<Kernels> list_usable_kernels() {
+  std::vector<Kernels> usable;
+  const auto add = [&](const char* name, const Kernels& kernels, const QuantizedKernels& quantized) {
+    usable.emplace_back(kernels).name = name;
+    usable.back().quantized = &quantized;
+  };
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    usable.push_back(&avx512::kKernels);
+    if (__builtin_cpu_supports("avx512vnni")) add("avx512_vnni", avx512::kKernels, avx512_vnni::kQuantizedKernels);
+    add("avx512", avx512::kKernels, avx512::kQuantizedKernels);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2::kKernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    constexpr unsigned kAvxVnniBit = 1 << 4;
+    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & kAvxVnniBit)
+      add("avx2_vnni", avx2::kKernels, avx2_vnni::kQuantizedKernels);
+    add("avx2", avx2::kKernels, avx2::kQuantizedKernels);
+  }
 #endif
 #if defined(__aarch64__)
-  usable.push_back(&neon::kKernels);
+  if (has_sdot()) add("neon_sdot", neon::kKernels, neon_sdot::kQuantizedKernels);
+  add("neon", neon::kKernels, neon::kQuantizedKernels);
 #else
-  usable.push_back(&baseline::kKernels);
+  add("baseline", baseline::kKernels, baseline::kQuantizedKernels);
 #endif
 #ifdef GRADLOOM_WIDE_VECTORS
-  usable.push_back(&wide::kKernels);
+  add("wide", wide::kKernels, *usable.back().quantized);
 #endif
+  return usable;
+}
+
+// Never freed, as other threads may still run when statics are.
+const std::vector<Kernels>& usable_kernels() {
+  static const auto& usable = *new std::vector(list_usable_kernels());
   return usable;
 }
 
@@ -62,15 +99,15 @@ int64_t quota_in(const std::string& folder) {
 
 const Kernels& kernels_named(const std::string& isa) {
   std::string known;
-  for (const Kernels* kernels : usable_kernels()) {
-    if (isa == kernels->name) return *kernels;
-    known += text(known.empty() ? "" : ", ", kernels->name);
+  for (const Kernels& kernels : usable_kernels()) {
+    if (isa == kernels.name) return kernels;
+    known += text(known.empty() ? "" : ", ", kernels.name);
   }
   fail("the instruction set '", isa, "' (see GRADLOOM_ISA) is not one that this machine has: ", known);
 }
 
 const Kernels& narrower(const Kernels& kernels) {
-  return kernels.name == std::string("avx512") ? kernels_named("avx2") : kernels;
+  return std::string_view(kernels.name).starts_with("avx512") ? kernels_named("avx2") : kernels;
 }
 
 int64_t core_cache_bytes() {
@@ -102,7 +139,7 @@ int cgroup_cpu_limit(const std::string& membership, const std::string& root) {
 
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
-  for (const cpu::Kernels* kernels : cpu::usable_kernels()) names.emplace_back(kernels->name);
+  for (const cpu::Kernels& kernels : cpu::usable_kernels()) names.emplace_back(kernels.name);
   return names;
 }
 
