@@ -1,5 +1,7 @@
 """The kernels of language models, beyond what the op table reaches."""
 
+import copy
+
 import gguf
 import gradloom as gl
 import numpy as np
@@ -127,3 +129,20 @@ def test_a_mapped_file_is_uploaded(gpu, tmp_path):
     ctx = gl.Context("cuda")
     for weight in gl.load(tmp_path / "model.gguf", quantized=True).values():
         np.testing.assert_array_equal(ctx.constant(weight).numpy(), matrix)
+
+
+@pytest.mark.parametrize(("name", "fast_math", "tolerance"), [("gemma3", False, 1e-3), ("llama", True, 0.03)])
+def test_a_quantized_model_decodes(gpu, tmp_path, name, fast_math, tolerance):
+    """With fast math its cache is float16."""
+    pytest.importorskip("transformers")
+    from support.decoders import logits_of, random_ids, reference, write_gguf
+
+    weights = gl.load(write_gguf(tmp_path / "f32.gguf", reference(name)))
+    gl.save(tmp_path / "q4_0.gguf", weights, weights.metadata, type="q4_0")
+    rounded, kind = copy.deepcopy(reference(name)), gguf.GGMLQuantizationType.Q4_0
+    for matrix in (parameter.detach().numpy() for parameter in rounded.parameters() if parameter.ndim == 2):
+        matrix[:] = gguf.dequantize(gguf.quantize(matrix, kind), kind)
+    ids = random_ids(14)
+    session = gl.llm.load(gl.Context("cuda", fast_math=fast_math), tmp_path / "q4_0.gguf").session()
+    found = [session.feed(ids[:11]), *(session.feed([token]) for token in ids[11:])]
+    np.testing.assert_allclose(found, logits_of(rounded, ids[None])[0, 10:], atol=tolerance)

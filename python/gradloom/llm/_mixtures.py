@@ -8,7 +8,7 @@ from .._files._weights import FLOATS
 from .._quantized import fitting_type
 
 TYPES = (*FLOATS, "q8_0", "q4_0", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
-_ALIASES = {"q4_k": "q4_k_m", "q5_k": "q5_k_m"} | {dtype.name: name for name, dtype in FLOATS.items()}
+_ALIASES = {"q4_k": "q4_k_m", "q5_k": "q5_k_m"} | {dtype: name for name, dtype in FLOATS.names.items()}
 
 
 def mixture_named(name: str) -> str:
