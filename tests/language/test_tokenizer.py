@@ -7,7 +7,7 @@ import sys
 
 import gradloom as gl
 import pytest
-from gradloom.llm import _splitting
+from gradloom.llm import _splitting, _string_index
 from gradloom.llm._tokenizer import Tokenizer, gguf_metadata_of_folder
 from support.vocabularies import STYLES, TEXTS, reference, texts_for_gguf, write_folder
 
@@ -163,3 +163,9 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
 def test_slow_packages_are_not_imported_early():
     code = "import sys, gradloom.llm._tokenizer; print({'gguf', 'jinja2', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_strings_with_one_hash_are_told_apart(monkeypatch):
+    monkeypatch.setattr(_string_index, "hash", lambda string: -1000 * len(string), raising=False)
+    index = _string_index.StringIndex(["ab", "c", "de", "ab", ""])
+    assert [index.find(string) for string in ("ab", "c", "de", "", "x", "xyz")] == [0, 1, 2, 4, None, None]

@@ -76,7 +76,7 @@ class FolderVocabulary(Vocabulary):
         probe = self.tokenizer.encode("a")
         added_first = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
         self.bos_id, self.eos_id = next(iter(added_first + starts), None), next(iter(self.declared_ends), None)
-        self.adds_bos = bool(added_first or (starts and config.get("add_bos_token")))
+        self.adds_bos = bool(added_first)
         self.stop_ids = frozenset([*self.declared_ends, *(i for i in map(id_of, TURN_ENDS) if i is not None)])
 
         steps = [*steps_of(self.tokenizer.normalizer), *steps_of(self.tokenizer.pre_tokenizer)]

@@ -11,12 +11,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ._spellings import Spellings
 from ._splitting import SPLITTINGS, splitter
+from ._string_index import StringIndex
 from ._vocabulary import TURN_ENDS, TokenType, Vocabulary, byte_level_bytes, sentencepiece_bytes
 
 _PREFIX = "tokenizer.ggml."
@@ -57,16 +58,17 @@ class GgufVocabulary(Vocabulary):
     def __init__(self, metadata: Mapping[str, Any], default_ids: Mapping[str, int], adds_bos: bool) -> None:
         self._tokens = _strings(metadata, "tokens")
         self.size = len(self._tokens)
-        self._ids = dict(zip(self._tokens, range(self.size), strict=True))
+        self._id_of = StringIndex(self._tokens).find
         self._types = self._per_token(metadata, "token_type", TokenType.NORMAL)
 
         roles = ("bos", "eos", "eot", "eom", "unknown", "padding")
         named = {role: self._named_id(metadata, role, default_ids.get(role)) for role in roles}
         self.bos_id, self.eos_id, self._unknown_id = named["bos"], named["eos"], named["unknown"]
         self.adds_bos = bool(metadata.get(_PREFIX + "add_bos_token", adds_bos)) and self.bos_id is not None
-        ends = [named["eos"], named["eot"], named["eom"], *map(self._ids.get, TURN_ENDS)]
+        turn_ends = [i for i in map(self._id_of, TURN_ENDS) if i is not None]
+        ends = [named["eos"], named["eot"], named["eom"], *turn_ends]
         self.stop_ids = frozenset(end for end in ends if end is not None)
-        self._types[[self._ids[token] for token in TURN_ENDS if token in self._ids]] = TokenType.CONTROL
+        self._types[turn_ends] = TokenType.CONTROL
 
         self._user_ids = self._of_types(TokenType.USER_DEFINED)
         self.control_ids = self._of_types(TokenType.CONTROL, TokenType.UNKNOWN)
@@ -143,9 +145,7 @@ class _ByteLevel(GgufVocabulary):
             raise ValueError(f"{_PREFIX}pre is {name!r}, and the known ones are {', '.join(sorted(SPLITTINGS))}")
         self._splitting = SPLITTINGS[name]
         super().__init__(metadata, {}, self._splitting.adds_bos)
-        merges = _strings(metadata, "merges")
-        # Backwards, so that the first of two equal merges counts.
-        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        self._rank_of = StringIndex(_strings(metadata, "merges")).find
 
     @cached_property
     def _splitter(self) -> Callable[[str], Iterable[str]]:
@@ -155,10 +155,10 @@ class _ByteLevel(GgufVocabulary):
         return self._splitter(text)
 
     def _encode_word(self, word: str) -> list[int]:
-        if self._splitting.keeps_whole_words and word in self._ids:
-            return [self._ids[word]]
-        parts = _merged(word, lambda left, right: self._ranks.get(f"{left} {right}"))
-        return [self._ids[part] for part in parts if part in self._ids]  # A vocabulary may lack some rare bytes.
+        if self._splitting.keeps_whole_words and (whole := self._id_of(word)) is not None:
+            return [whole]
+        parts = _merged(word, lambda left, right: self._rank_of(f"{left} {right}"))
+        return [i for i in map(self._id_of, parts) if i is not None]  # A vocabulary may lack some rare bytes.
 
     def _ordinary_bytes(self, token: str) -> bytes:
         return byte_level_bytes(token)
@@ -177,14 +177,16 @@ class _SentencePiece(GgufVocabulary):
         return self._cut.split((" " * self.adds_space + text).replace(" ", "▁"))
 
     def _rank(self, left: str, right: str) -> float | None:
-        return None if (joined := self._ids.get(left + right)) is None else self._ranks[joined]
+        return None if (joined := self._id_of(left + right)) is None else self._ranks[joined]
 
     def _encode_word(self, word: str) -> list[int]:
         ids = []
         for part in _merged(word, self._rank):
-            names = [part] if part in self._ids else [f"<0x{byte:02X}>" for byte in part.encode()]
-            if all(name in self._ids for name in names):
-                ids += [self._ids[name] for name in names]
+            found = [self._id_of(part)]
+            if found == [None]:
+                found = [self._id_of(f"<0x{byte:02X}>") for byte in part.encode()]
+            if None not in found:
+                ids += cast(list[int], found)
             elif self._unknown_id is None:
                 raise ValueError(f"the vocabulary has no token for {part!r}")
             else:

@@ -70,13 +70,14 @@ class Sampler:
         logits = self._penalized(np.asarray(logits, np.float32), previous_ids)
         count = 1 if self.temperature == 0 else self.top_k
         ids = _largest(logits, count) if 0 < count < len(logits) else None
-        if not math.isfinite(peak := float((logits if ids is None else logits[ids]).max())):
-            token = logits.argmax()
+        logits = logits if ids is None else logits[ids]
+        if not math.isfinite(peak := float(logits.max())):
+            token = logits.argmax() if ids is None else ids[logits.argmax()]
             raise ValueError(f"the model's logit for token {token} is {peak}; its weights or adapter may be damaged")
         if count == 1:
             return np.zeros(1, int) if ids is None else ids, np.ones(1)
-        logits = (logits if ids is None else logits[ids]) - peak
-        chances = np.exp(logits)
+        chances = logits - peak
+        np.exp(chances, out=chances)
         total = float(chances.sum())
         # All that are below the second floor have less than 1 - top_p together, so they need no sorting.
         kept = np.flatnonzero(chances >= min(1, max(self.min_p, (1 - self.top_p) * total / len(chances))))
@@ -84,7 +85,7 @@ class Sampler:
             kept = kept[np.argsort(-logits[kept])]
             kept = kept[: np.searchsorted(np.cumsum(chances[kept], dtype=np.float64), self.top_p * total) + 1]
         with np.errstate(over="ignore"):
-            weights = np.exp(logits[kept].astype(np.float64) / self.temperature)
+            weights = np.exp((logits[kept].astype(np.float64) - peak) / self.temperature)
         return kept if ids is None else ids[kept], weights
 
     def _penalized(self, logits: Array, previous_ids: Sequence[int]) -> Array:
