@@ -54,7 +54,7 @@ def _entries_of_folder(source: Source) -> Iterator[tuple[str, Entry]]:
         yield _gguf.DIVISORS, Entry.of(np.array(config.rotary.divisors, np.float32))
     for name, shape in config.shapes():
         dtype = source.stored_dtype(name)
-        dtype = dtype if len(shape) > 1 and dtype in FLOATS.values() else FLOATS["f32"]
+        dtype = dtype if len(shape) > 1 and dtype.name in FLOATS.names.values() else FLOATS["f32"]
         entry = Entry(shape, dtype, partial(_as_llama_cpp_has_it, source, name))
         yield _gguf.gguf_name(name, config.architecture), entry
 

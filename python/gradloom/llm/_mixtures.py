@@ -30,7 +30,7 @@ def _in_layer(mixture: str, part: str, layer: int, layers: int) -> str | None:
 
 def type_in(mixture: str, name: str, row_length: int, layers: int, is_tied: bool) -> str:
     """The type of the matrix that GGUF calls `name`."""
-    if mixture in FLOATS:
+    if mixture in FLOATS.names:
         return mixture
     kind = mixture.removesuffix("_s").removesuffix("_m")
     if name == ("token_embd.weight" if is_tied else "output.weight"):
