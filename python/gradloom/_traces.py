@@ -30,7 +30,6 @@ MAX_FOLLOWED_ITEMS = 1024
 MAX_SEARCHED_OBJECTS = 20_000
 _LIBRARIES = {"gradloom", "numpy", *sys.stdlib_module_names}
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
-_NUMPY_STATES = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, np.random.SeedSequence)
 _EMPTY = CellType()
 
 current_watch: ContextVar[Watch | None] = ContextVar("current_watch", default=None)
@@ -186,6 +185,7 @@ def _is_unchanged(probe: Callable[[], object], value: object) -> bool:
 def _generators_in_reach(sources: Iterable[object]) -> list[Any]:
     """The global generators, and those that the sources hold or name. A draw leaves no other mark than in them."""
     found: list[Any] = [np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
+    numpy_states = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, np.random.SeedSequence)
     pending: deque[Any] = deque(sources)
     seen: dict[int, object] = {}
     while pending and len(seen) < MAX_SEARCHED_OBJECTS:
@@ -193,7 +193,7 @@ def _generators_in_reach(sources: Iterable[object]) -> list[Any]:
             continue
         seen[id(item)] = item
         kind = type(item)
-        if issubclass(kind, _NUMPY_STATES) or kind is random.Random:
+        if issubclass(kind, numpy_states) or kind is random.Random:
             found.append(item)
         elif issubclass(kind, FunctionType | type) and _is_library(item):
             pending += [item.__closure__] if kind is FunctionType else []

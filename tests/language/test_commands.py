@@ -115,6 +115,5 @@ def test_generate_imports_only_what_it_needs(path):
         f"import sys, gradloom._cli as c; c.main(['generate', {path!r}, 'Hi', '--max-tokens=0']); print(*sys.modules)"
     )
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "tokenizers" in imported and not {"huggingface_hub", "jinja2", "gguf", "ml_dtypes", "torch", "tqdm"} & set(
-        imported
-    )
+    unneeded = {"huggingface_hub", "jinja2", "gguf", "ml_dtypes", "numpy.random", "torch", "tqdm"}
+    assert "tokenizers" in imported and not unneeded & set(imported)

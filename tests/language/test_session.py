@@ -1,5 +1,8 @@
 """The key-value cache, and generation."""
 
+import mmap
+from pathlib import Path
+
 import gradloom as gl
 import numpy as np
 import pytest
@@ -67,6 +70,18 @@ def test_sessions_are_independent(model, expected):
     kept = first.feed(IDS[:9])
     second.feed(IDS[100:140])
     np.testing.assert_allclose([kept, first.feed(IDS[9:10])], expected[8:10], atol=1e-3)
+
+
+def test_the_cache_takes_memory_only_as_it_fills(tmp_path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    long = reference("llama", max_position_embeddings=2**20, num_key_value_heads=4, num_hidden_layers=4)
+    model = gl.llm.load(gl.Context(), write_gguf(tmp_path / "model.gguf", long))
+    before, session = resident(), model.session()
+    session.feed(IDS[:5])
+    session.feed(IDS[5:6])
+    assert resident() - before < 24 * 2**20  # The cache has 2 GB, and a huge page for each head would be 64 MB.
 
 
 def test_a_later_session_builds_no_graphs(model, monkeypatch):

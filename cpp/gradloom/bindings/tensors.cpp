@@ -60,6 +60,10 @@ py::tuple share(const Tensor& leaf) {
   return py::make_tuple(owner, reinterpret_cast<uintptr_t>(buffer->data()), leaf.storage().layout().strides);
 }
 
+void prefer_small_pages(const Tensor& leaf) {
+  if (auto* buffer = dynamic_cast<HostBuffer*>(leaf.storage().buffer().get())) buffer->prefer_small_pages();
+}
+
 // With an address, `owner` keeps that host memory alive. Without, it is a buffer of the context's Python backend.
 Tensor adopt(const ContextPtr& context, std::string_view role, DType dtype, const Shape& shape, const Ints& strides,
              py::object owner, std::optional<uintptr_t> address, bool is_constant) {
@@ -114,6 +118,7 @@ void bind_tensors(py::module_& module) {
       .def("fill_uniform", checked(fill_uniform), WithoutGil())
       .def("fill_normal", checked(fill_normal), WithoutGil())
       .def_property_readonly("is_shared", [](const Tensor& self) { return self.storage().is_shared(); })
+      .def("prefer_small_pages", prefer_small_pages)
       .def("share", share);
   module.attr("NO_TENSOR") = Tensor();
 

@@ -81,6 +81,12 @@ void HostBuffer::read(int64_t offset, void* destination, int64_t bytes) const {
 
 bool HostBuffer::discard() { return is_mapped_ && madvise(data_, bytes_, MADV_DONTNEED) == 0; }
 
+void HostBuffer::prefer_small_pages() {
+#ifdef MADV_NOHUGEPAGE
+  if (is_mapped_) madvise(data_, bytes_, MADV_NOHUGEPAGE);
+#endif
+}
+
 void HostBuffer::clear() {
   if (bytes_) std::memset(data_, 0, bytes_);
 }

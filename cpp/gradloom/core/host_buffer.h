@@ -17,6 +17,8 @@ class HostBuffer : public Buffer {
   void read(int64_t offset, void* destination, int64_t bytes) const override;
   void clear() override;
   bool discard() override;
+  // For memory of which scattered parts are written, as each would cost a whole huge page.
+  void prefer_small_pages();
 
  private:
   std::byte* data_ = nullptr;

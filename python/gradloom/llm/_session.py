@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Iterable
@@ -30,6 +31,8 @@ class Cache:
         shape = (1, config.kv_heads, length + max(map(operator.sub, _SIZES[1:], _SIZES)), config.head_dim)
         dtype = "float16" if ctx.fast_math else "float32"
         self._layers = [[ctx._leaf("state", shape, dtype, None) for _ in "kv"] for _ in range(config.layers)]
+        for leaf in itertools.chain(*self._layers):
+            leaf._handle.prefer_small_pages()
         self._graphs: dict[int, tuple[Graph, Tensor, Tensor]] = {}
         self._built_from: list[object] = []
 

@@ -18,11 +18,15 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+# Most attributes are these, and passing over them early makes a large model much quicker to walk.
+_SETTINGS = (int, float, str, type(None))
+
+
 def _members(name: str, value: object) -> Iterator[tuple[str, Module | Tensor]]:
     """The modules, parameters and state in an attribute, which may be a list, tuple or dict of them."""
     if isinstance(value, Module) or (isinstance(value, Tensor) and value._handle.op in ("param", "state")):
         yield name, value
-    elif isinstance(value, list | tuple | dict):
+    elif isinstance(value, (list, tuple, dict)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _members(f"{name}.{key}", item)
 
@@ -176,7 +180,8 @@ class Module:
 
     def _members(self) -> Iterator[tuple[str, Module | Tensor]]:
         for name, value in vars(self).items():
-            yield from _members(name, value)
+            if not isinstance(value, _SETTINGS):
+                yield from _members(name, value)
 
     def _translate_weights(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
         """Lets a module translate other layouts of its weights, whose names start with `prefix`."""
