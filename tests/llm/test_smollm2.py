@@ -9,6 +9,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom._cli import main
+from support import ROOT
 from support.llama_cpp import llama, needs_llama_cpp
 
 pytestmark = needs_llama_cpp
@@ -51,6 +52,12 @@ def test_perplexity_is_llama_cpps(files, type, tmp_path, monkeypatch, capsys):
     expected = float(re.findall(r"\[4\]([\d.]+)", log)[0])
     assert main(["perplexity", files[type], "text.txt", "--context", "256", "--chunks", "4"]) == 0
     assert float(capsys.readouterr().out.removeprefix("perplexity=")) == pytest.approx(expected, rel=0.01)
+
+
+def test_the_manuals_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(re.findall(r"```py\n(.*?)```", (ROOT / "docs/language-models.md").read_text(), re.DOTALL)[0], {})
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_a_chat_answers_stops_and_remembers(files, capsys, monkeypatch):
