@@ -12,7 +12,7 @@ from gradloom._cuda.jobs import Lowering
 from gradloom._cuda.schedule import Launch
 from support.op_cases.harness import assert_close
 
-DECOMPOSED = ("softmax", "log_softmax", "standardize", "label_loss")
+DECOMPOSED = ("softmax", "log_softmax", "standardize", "rms_norm", "label_loss")
 
 
 def test_an_op_without_a_kernel_runs_as_its_decomposition(gpu, is_real, monkeypatch):

@@ -33,6 +33,8 @@ def is_portable(case, arrays):
         return False
     if case.label.startswith("range") and case.op in ("avg_pool1d", "layer_norm", "group_norm"):
         return False  # ONNX Runtime's own kernels overflow.
+    if case.op == "update_slice" and not arrays[1].size:
+        return False  # The file then has no use for the start, and does not take it.
     return case.size < 3000 and all(np.isfinite(array).all() for array in arrays)
 
 

@@ -8,6 +8,7 @@
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
 #include "gradloom/ops/reductions.h"
+#include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/rows.h"
 #include "gradloom/ops/sources.h"
 #include "gradloom/ops/views.h"
@@ -77,6 +78,51 @@ Tensors batch_norm_gradient(const Tensor& g, const Tensors& arguments, double ep
   return {g * gain + ((x - batch.average) * slope + gain * total / -batch.count), weight_gradient, total};
 }
 
+void rms_norm_loop(const ReferenceCall& call) {
+  for_each_index(call.out[1].layout.shape, [&](Ints at) {
+    const Row row = row_at(call.in[0], at);
+    double squares = 0;
+    for (const Scalar& x : row) squares += x.real * x.real;
+    const double scale = 1 / std::sqrt(squares / static_cast<double>(row.size()) + call.attrs.real("epsilon"));
+    call.out[1].set(at, {scale});
+    for (int64_t& i = at.back(); i < std::ssize(row); ++i)
+      call.out[0].set(at, {row[i].real * scale * (call.in.size() > 1 ? call.in[1].get({i}).real : 1)});
+  });
+}
+
+Tensors rms_norm_gradient(const Tensors& outputs, const Tensors& incoming) {
+  const Tensors& inputs = outputs[0].inputs();
+  const Tensor &scale = outputs[1], normalized = inputs[0] * scale;
+  const Tensor g = incoming[0] ? incoming[0] : full_like(normalized, 0),
+               own = inputs.size() > 1 ? chain(g, inputs[1]) : g;
+  Tensor along_row = sum(chain(own, normalized), Ints{-1}, true);
+  if (incoming[1]) along_row = along_row + chain(incoming[1], scale);
+  Tensors gradients{chain(own - chain(along_row / static_cast<double>(normalized.size(-1)), normalized), scale)};
+  if (inputs.size() > 1) gradients.push_back(chain(g, normalized));
+  return gradients;
+}
+
+Tensors decomposed_rms_norm(const Tensors& inputs, const Attrs& attrs) {
+  const Tensor scale = inverse_rms(inputs[0], {inputs[0].rank() - 1}, attrs.real("epsilon"));
+  return {inputs.size() > 1 ? inputs[0] * scale * inputs[1] : inputs[0] * scale, scale};
+}
+
+// (x, and maybe a weight), along the last axis. Also gives each row's 1 / sqrt(mean(x * x) + "epsilon").
+const OpDef kRmsNorm{.name = "rms_norm",
+                     .attributes = {{"epsilon", AttrType::Real}},
+                     .infer = same_type,
+                     .divisions = [](const Shapes& inputs, const Shape& output,
+                                     const Attrs&) { return along_all_but({std::ssize(output) - 1}, inputs, output); },
+                     .infer_more =
+                         [](const Tensors& inputs, const Attrs&) {
+                           TensorType scales = inputs[0].type();
+                           scales.shape.back() = 1;
+                           return std::vector{scales};
+                         },
+                     .joint_gradient = rms_norm_gradient,
+                     .reference = rms_norm_loop,
+                     .decompose = decomposed_rms_norm};
+
 }  // namespace
 
 Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
@@ -118,20 +164,10 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
 
 Tensor rms_norm(const Tensor& input, const Shape& normalized_shape, const Tensor& weight,
                 std::optional<double> epsilon) {
-  Ints axes = first_axes(input.rank());
-  axes.erase(axes.begin(), axes.begin() + check_trailing("rms_norm", input, normalized_shape, weight, {}));
-  const double offset = epsilon.value_or(std::numeric_limits<float>::epsilon());
-  // Where the scale's cube would leave the range, the row is measured in units of its own size.
-  const auto rule = [=](const Tensor& g, const Tensor&, const Tensors& arguments) {
-    const Tensor scale = inverse_rms(arguments[0], axes, offset);
-    const Tensor per_unit = stop_gradient(where(both(less(0x1p-20, scale), less(scale, 0x1p20)), 1, scale));
-    const Tensor row = arguments[0] * per_unit, ratio = scale / per_unit;
-    const Tensor at_mean = chain(sum(chain(g, row), axes, true), ratio * ratio * ratio * -0.5);
-    const Tensor half = chain(chain(at_mean / static_cast<double>(element_count(normalized_shape)), per_unit), row);
-    return Tensors{chain(g, scale) + half + half};
-  };
-  const Tensor x = as_float32(input), y = custom_gradient("rms_norm", x * inverse_rms(x, axes, offset), {x}, rule);
-  return astype(weight ? y * weight : y, input.dtype());
+  Tensors inputs{flatten(as_float32(input), check_trailing("rms_norm", input, normalized_shape, weight, {}), -1)};
+  if (weight) inputs.push_back(reshape(as_float32(weight), {weight.count()}));
+  const Tensor y = apply_op(kRmsNorm, inputs, {{"epsilon", epsilon.value_or(std::numeric_limits<float>::epsilon())}});
+  return astype(reshape(y, input.shape()), input.dtype());
 }
 
 Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, double epsilon) {
@@ -153,5 +189,7 @@ Tensor local_response_norm(const Tensor& input, int64_t size, double alpha, doub
   for (int64_t start = 1; start <= before + after; ++start) total = total + slice(squares, 1, start, channels);
   return astype(x * binary("pow", total * (alpha / static_cast<double>(size)) + k, -beta), input.dtype());
 }
+
+OpList norm_ops() { return {&kRmsNorm}; }
 
 }  // namespace gradloom

@@ -9,15 +9,15 @@ namespace gradloom {
 // Each stands at the end of its family's file. Ops do not register themselves, as a linker would leave out a file that
 // nothing refers to.
 OpList assembly_ops(), attention_ops(), convolution_ops(), elementwise_ops(), indexing_ops(), loss_ops(), marker_ops(),
-    matmul_ops(), pooling_ops(), quantized_ops(), reduction_ops(), rotary_ops(), row_ops(), source_ops(), update_ops(),
-    view_ops();
+    matmul_ops(), norm_ops(), pooling_ops(), quantized_ops(), reduction_ops(), rotary_ops(), row_ops(), source_ops(),
+    update_ops(), view_ops();
 
 const OpList& all_ops() {
   static const OpList ops = [] {
     OpList all{&kInput, &kParam, &kConstant, &kState, &kOutput};
     for (const auto family :
          {assembly_ops, attention_ops, convolution_ops, elementwise_ops, indexing_ops, loss_ops, marker_ops, matmul_ops,
-          pooling_ops, quantized_ops, reduction_ops, rotary_ops, row_ops, source_ops, update_ops, view_ops}) {
+          norm_ops, pooling_ops, quantized_ops, reduction_ops, rotary_ops, row_ops, source_ops, update_ops, view_ops}) {
       std::ranges::copy(family(), std::back_inserter(all));
     }
     std::ranges::sort(all, {}, &OpDef::name);

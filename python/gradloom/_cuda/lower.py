@@ -67,6 +67,7 @@ def _rows(step: KernelStep, lowering: Lowering) -> list[Job]:
     rows = math.prod(leading)
     row_threads = min(THREADS, power_of_two_from(max(min(columns, 32), ceil_div(columns, 8))))
     job = _job(step.op, "rows", step, rows * row_threads, rows=rows, columns=columns, row_threads=row_threads)
+    job.constants["inputs"] = len(step.inputs)
     job.shared_bytes = FOLD_BYTES
     return [job]
 
@@ -133,6 +134,7 @@ KERNELS: dict[str, Kernel] = {
     "attention": attention_jobs,
     "attention_grad": attention_grad_jobs,
     "rotary": rotary_jobs,
+    "rms_norm": _rows,
     "argsort": _argsort,
     "searchsorted": per_element(_BINARY_SEARCH, lambda step: {"size": step.inputs[0].count}),
     "iota": per_element("out0[at] = at;"),

@@ -12,7 +12,7 @@ from .._frontend import Tensor, elementwise
 Node = _core.Tensor
 
 _LINEAR = {"sum", "reshape", "permute", "broadcast", "slice", "assemble", "cast", "add", "subtract", "negative"}
-_ALONG_LAST_AXIS = {"softmax", "log_softmax", "standardize", "cumulative_sum", "argsort"}
+_ALONG_LAST_AXIS = {"softmax", "log_softmax", "standardize", "rms_norm", "cumulative_sum", "argsort"}
 _UNSPLITTABLE = (
     "the loss is not a sum or a mean over the samples, as its {} joins them, so the parts of a batch do not add up "
     "to it: run whole batches, without physical_batch_size and on one rank, or let the loss return a value per sample"

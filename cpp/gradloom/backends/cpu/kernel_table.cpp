@@ -76,6 +76,7 @@ constexpr Named<JobMaker*> kKernelTable[] = {
     {"softmax", softmax_job},
     {"log_softmax", log_softmax_job},
     {"standardize", standardize_job},
+    {"rms_norm", rms_norm_job},
     {"label_loss", label_loss_job},
     {"cumulative_sum", cumulative_sum_job},
     {"arg_extreme", arg_extreme_job},

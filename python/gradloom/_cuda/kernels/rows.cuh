@@ -69,14 +69,33 @@ DEVICE void label_loss(const J& job, typename J::Index block) {
   job.out0[row.index] = counts && is_class ? -sums.log_softmax(job.in0[row.start + label]) : 0;
 }
 
+// A power of two, so that scaling by it is exact, that keeps the squares of a row in range.
+template <class J>
+DEVICE float shrink_for(const Row<J>& row, const float* x) {
+  float peak = fmax(sqrt(fabs(J::epsilon())), 0x1p-125f);
+  row.each([&](auto at) { peak = fmax(peak, fabs(x[at])); });
+  peak = fold_threads<J::row_threads>(peak, [](float a, float b) { return fmax(a, b); });
+  return 1 / __uint_as_float(__float_as_uint(peak < 0x1p125f ? peak : 0x1p125f) & 0x7f800000u);
+}
+
+template <class J>
+DEVICE void rms_norm(const J& job, typename J::Index block) {
+  const Row<J> row(block);
+  const float shrink = shrink_for(row, job.in0);
+  const float squares = row.sum([&](auto at) { return (job.in0[at] * shrink) * (job.in0[at] * shrink); });
+  const float scale = 1 / sqrt(squares / J::columns + shrink * J::epsilon() * shrink);
+  row.each([&](auto at) {
+    float y = job.in0[at] * shrink * scale;
+    if constexpr (J::inputs > 1) y *= job.in1[at - row.start];
+    job.out0[at] = y;
+  });
+  if (row.exists && row.lane == 0) job.out1[row.index] = scale * shrink;
+}
+
 template <class J>
 DEVICE void standardize(const J& job, typename J::Index block) {
   const Row<J> row(block);
-  // Values are scaled by a power of two, which is exact, so that their squares stay in range.
-  float peak = fmax(sqrt(fabs(J::epsilon())), 0x1p-125f);
-  row.each([&](auto at) { peak = fmax(peak, fabs(job.in0[at])); });
-  peak = fold_threads<J::row_threads>(peak, [](float a, float b) { return fmax(a, b); });
-  const float shrink = 1 / __uint_as_float(__float_as_uint(peak < 0x1p125f ? peak : 0x1p125f) & 0x7f800000u);
+  const float shrink = shrink_for(row, job.in0);
   // The second sum recovers what rounding took from a mean that is large beside the spread.
   const float rough = row.sum([&](auto at) { return job.in0[at] * shrink; }) / J::columns;
   const float rest = row.sum([&](auto at) { return job.in0[at] * shrink - rough; }) / J::columns;

@@ -64,6 +64,7 @@ constexpr Kernels all_kernels() {
                   .softmax = softmax,
                   .log_softmax = log_softmax,
                   .standardize = standardize,
+                  .rms_norm = rms_norm,
                   .label_loss = label_loss,
                   .arg_extreme = arg_extreme,
                   .random = random_floats,

@@ -201,6 +201,8 @@ struct Kernels {
   void (*sum_pool_grad)(const Pooling&, const float* pooled, float* out);
 
   RowFunction softmax, log_softmax, standardize;
+  // Returns the row's scale. The weight may be null.
+  float (*rms_norm)(const float* row, const float* weight, int64_t columns, float epsilon, float* out);
   // Minus one row's log-softmax at `label`.
   float (*label_loss)(const float* row, int64_t columns, int64_t label);
   int64_t (*arg_extreme)(const float* row, int64_t columns, bool largest);

@@ -91,6 +91,28 @@ void standardize(const float* in, float* out, int64_t rows, int64_t columns, flo
   }
 }
 
+float rms_norm(const float* row, const float* weight, int64_t columns, float epsilon, float* out) {
+  const auto count = static_cast<float>(columns);
+  const float mean =
+      sum_over(columns, [&](int64_t i, auto access) INLINED { return access.load(row + i) * access.load(row + i); }) /
+          count +
+      epsilon;
+  if (mean > 0x1p-100f && mean < kInfinity) {
+    const float scale = 1 / __builtin_sqrtf(mean);
+    for_each_vector(columns, [&](int64_t i, auto access) INLINED {
+      const Vec normalized = access.load(row + i) * scale;
+      access.store(out + i, weight ? normalized * access.load(weight + i) : normalized);
+    });
+    return scale;
+  }
+  // The squares have left float32's range.
+  double squares = 0;
+  for (int64_t i = 0; i < columns; ++i) squares += double{row[i]} * row[i];
+  const double scale = 1 / __builtin_sqrt(squares / count + epsilon);
+  for (int64_t i = 0; i < columns; ++i) out[i] = static_cast<float>(row[i] * scale * (weight ? weight[i] : 1));
+  return static_cast<float>(scale);
+}
+
 int64_t arg_extreme(const float* row, int64_t columns, bool largest) {
   float extreme;
   (largest ? float_fold<Largest{}> : float_fold<Smallest{}>)(&extreme, row, 1, columns);

@@ -31,7 +31,7 @@ JobPtr each_row_job(const KernelStep& step, const Setting& setting, double cycle
       scratch_bytes);
 }
 
-JobMaker softmax_job, log_softmax_job, standardize_job, label_loss_job, arg_extreme_job, argsort_job;
+JobMaker softmax_job, log_softmax_job, standardize_job, rms_norm_job, label_loss_job, arg_extreme_job, argsort_job;
 JobMaker gather_job, scatter_add_job, update_slice_job;
 JobMaker max_pool_job, max_pool_pick_job, max_pool_grad_job, sum_pool_job, sum_pool_grad_job;
 JobMaker attention_job, attention_grad_job, rotary_job;

@@ -59,6 +59,20 @@ JobPtr standardize_job(const KernelStep& step, const Setting& setting) {
   return normalizing_job(step, setting, setting.kernels.standardize);
 }
 
+JobPtr rms_norm_job(const KernelStep& step, const Setting& setting) {
+  const int64_t columns = step.shape().back(), out = std::ssize(step.inputs);
+  const auto epsilon = static_cast<float>(step.attrs.real("epsilon"));
+  const auto kernel = setting.kernels.rms_norm;
+  return range_job(setting, step.outputs[1].layout.count(), 0.5 * static_cast<double>(columns) + 50,
+                   [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
+                     for (int64_t row = first; row < end; ++row) {
+                       frame.operand(out + 1)[row] =
+                           kernel(frame.operand(0) + row * columns, out > 1 ? frame.operand(1) : nullptr, columns,
+                                  epsilon, frame.operand(out) + row * columns);
+                     }
+                   });
+}
+
 JobPtr label_loss_job(const KernelStep& step, const Setting& setting) {
   const int64_t classes = step.inputs[0].layout.shape[1], ignored = step.attrs.one("ignore");
   const auto kernel = setting.kernels.label_loss;
