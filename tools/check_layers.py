@@ -10,7 +10,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ("core", "ops", "autodiff", "passes", "plan", "backends", "gradloom.h", "bindings")
+LAYERS = (
+    *("core", "ops", "autodiff", "passes", "plan", "backends", "files"),
+    *("gradloom.h", "gradloom_c.h", "c_api", "bindings"),
+)
 # The modules and folders of python/gradloom. "__init__" is the package itself.
 PYTHON_LAYERS = (
     *("_version", "_core", "_arrays", "_mappings", "_quantized", "_launch", "_files", "_cuda"),
