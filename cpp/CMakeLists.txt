@@ -26,6 +26,8 @@ foreach(folder core ops autodiff passes plan backends/reference backends/cpu)
 endforeach()
 # GCC warns about its file-local member types when it is included rather than compiled.
 set_source_files_properties(gradloom/backends/cpu/runtime/thread_pool.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The system's headers define macros that no other file should see.
+set_source_files_properties(gradloom/core/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A fused multiply-add would make quantized bytes and values depend on the machine.
 set_source_files_properties(gradloom/core/quantized.cpp gradloom/core/quantizing.cpp
   PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off")

@@ -1,5 +1,5 @@
-"""Fails if a layer uses one that comes after it, if Python modules import each other in a circle, or if an example
-uses a private part of the library."""
+"""Fails if a layer uses one that comes after it, if Python modules import each other in a circle, if an example
+uses a private part of the library, or if any C++ file but core/system.cpp includes the operating system's headers."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ PYTHON_LAYERS = (
     *("nn", "data", "_compile", "training", "llm", "onnx", "__init__", "_cli", "__main__"),
 )
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
+# The C++ library's headers have no extension. Any other that is not listed here counts as the operating system's.
+PORTABLE = re.compile(r"\w+|(gradloom|pybind11)/.*|(Python|immintrin|arm_neon|wasm_simd128|stdbool|stddef|stdint)\.h")
 
 Name = tuple[str, ...]
 
@@ -39,6 +41,8 @@ def cpp_faults(library: Path) -> Iterator[str]:
             is_python = parts[0] in ("pybind11", "Python.h") and layer != "bindings"
             if is_python or ".." in parts or (parts[0] == "gradloom" and parts[1] not in allowed):
                 yield f"{file}:{number}: {layer} may not include {match[1]}"
+            elif not PORTABLE.fullmatch(match[1]) and file != library / "core" / "system.cpp":
+                yield f"{file}:{number}: only core/system.cpp may include {match[1]}"
 
 
 def imports_of(file: Path, root: Path) -> Iterator[tuple[str, Name]]:

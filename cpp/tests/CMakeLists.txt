@@ -34,7 +34,8 @@ target_link_libraries(promise_test PRIVATE gradloom)
 target_compile_options(promise_test PRIVATE -O0)
 add_test(NAME promise COMMAND promise_test)
 
-add_executable(thread_pool_test thread_pool_test.cpp ../gradloom/backends/cpu/runtime/thread_pool.cpp)
+add_executable(thread_pool_test thread_pool_test.cpp ../gradloom/backends/cpu/runtime/thread_pool.cpp
+  ../gradloom/core/system.cpp)
 target_include_directories(thread_pool_test PRIVATE ..)
 target_link_libraries(thread_pool_test PRIVATE doctest_main Threads::Threads)
 if(GRADLOOM_SANITIZE)

@@ -8,6 +8,7 @@
 #include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/core/host_buffer.h"
+#include "gradloom/core/system.h"
 #include "helpers.h"
 
 namespace gradloom::testing {
@@ -78,7 +79,7 @@ TEST_CASE("a container's quota limits the threads") {
     std::ofstream(root / name) << line << '\n';
   };
   const auto limit_under = [&](const std::string& membership) {
-    return cpu::cgroup_cpu_limit(membership + "\n", root);
+    return os::cgroup_cpu_limit(membership + "\n", root.string());
   };
   CHECK(limit_under("0::/a/b") == 0);
   write("a/cpu.max", "400000 100000");

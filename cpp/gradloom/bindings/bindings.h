@@ -7,7 +7,9 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <unistd.h>
+
+#include <chrono>
+#include <thread>
 
 #include "gradloom/core/tensor.h"
 
@@ -23,7 +25,7 @@ auto parked_at_shutdown(Call call) {
   try {
     return call();
   } catch (...) {
-    for (;;) pause();
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
   }
 }
 

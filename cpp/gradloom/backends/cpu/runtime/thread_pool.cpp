@@ -1,8 +1,5 @@
 #include "gradloom/backends/cpu/runtime/thread_pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -12,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "gradloom/core/system.h"
+
 namespace gradloom {
 namespace {
 
@@ -19,33 +18,11 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{400};
 constexpr int kSpinsPerYield = 64;
 
-std::atomic<int> forks = 0;
-
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
-#endif
-}
-
-int current_core() {
-#ifdef __linux__
-  return sched_getcpu();
-#else
-  return -1;
-#endif
-}
-
-// A scheduler may wake a thread on its waker's core while others idle, and take a tenth of a second to part them. This
-// moves the caller off its core, if there is a core for each thread, and leaves it free to go anywhere afterwards.
-void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < threads) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 #endif
 }
 
@@ -100,7 +77,6 @@ struct ThreadPool::Team {
   };
 
   explicit Team(int threads) : shares(threads) {
-    static const int registered [[maybe_unused]] = pthread_atfork(nullptr, nullptr, [] { ++forks; });
     try {
       for (int thread = 1; thread < threads; ++thread) workers.emplace_back([this, thread] { serve(thread); });
     } catch (const std::system_error&) {
@@ -119,7 +95,9 @@ struct ThreadPool::Team {
     for (uint64_t seen = 0; !stopping;) {
       job_posted.wait([&] { return job_number != seen || stopping; });
       seen = job_number;
-      if (const int core = current_core(); core == callers_core) leave_core(core, static_cast<int>(shares.size()));
+      // A scheduler may wake a thread on its waker's core while others idle, and take a tenth of a second to part them.
+      if (const int core = os::current_core(); core == callers_core)
+        os::leave_core(core, static_cast<int>(shares.size()));
       work(thread);
     }
   }
@@ -147,7 +125,7 @@ struct ThreadPool::Team {
     }
   }
 
-  const int forks_at_birth = forks;
+  const int forks_at_birth = os::fork_count();
   std::vector<Share> shares;
   std::vector<std::thread> workers;
   const void* body = nullptr;
@@ -167,7 +145,7 @@ ThreadPool::~ThreadPool() { abandon_team_after_fork(); }
 
 // A child has the team's memory and none of its threads, so it can neither use nor join them.
 void ThreadPool::abandon_team_after_fork() {
-  if (team_ && team_->forks_at_birth != forks) static_cast<void>(team_.release());
+  if (team_ && team_->forks_at_birth != os::fork_count()) static_cast<void>(team_.release());
 }
 
 void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
@@ -179,7 +157,7 @@ void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
   team.body = body;
   team.call = call;
   team.unfinished = tasks;
-  team.callers_core.store(current_core(), std::memory_order_relaxed);
+  team.callers_core.store(os::current_core(), std::memory_order_relaxed);
   const auto start_of = [&](int64_t thread) {
     return static_cast<uint64_t>((tasks * thread + threads_ - 1) / threads_);
   };
