@@ -6,7 +6,7 @@ MODEL ?= mnist-fc
 MNIST ?= $(if $(GRADLOOM_DATA),$(GRADLOOM_DATA)/mnist)
 # For `make reply` and `make chat`: a GGUF file, or a Hugging Face folder or name.
 LLM ?= HuggingFaceTB/SmolLM2-135M-Instruct
-export PROMPT ?= What is the capital of France?
+export QUESTION ?= What is the capital of France?
 # Goes to the benchmark, to pytest, or to the language model's command.
 ARGS ?=
 
@@ -36,7 +36,7 @@ mnist: .venv-run/installed
 	.venv-run/bin/mnist-eval $(MODEL).gguf $(call mnist_files,t10k)
 
 reply: .venv-run/llm
-	.venv-run/bin/gradloom generate $(LLM) "$$PROMPT" --chat $(ARGS)
+	.venv-run/bin/gradloom generate $(LLM) "$$QUESTION" --chat $(ARGS)
 
 chat: .venv-run/llm
 	.venv-run/bin/gradloom chat $(LLM) $(ARGS)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from gradloom.llm._rotary import interleave_rows
 from support import decoders
 from support.decoders import logits_of, random_ids, reference, write_folder, write_gguf
 
@@ -109,6 +110,19 @@ def test_the_loss_of_packed_examples_is_that_of_each_alone(tmp_path, name):
         np.testing.assert_allclose(loss, expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_gradients_reach_the_queries_and_keys(tmp_path, name):
+    model, ids = load(write_gguf(tmp_path / "model.gguf", reference(name))), random_ids(2, 21)
+    theirs = copy.deepcopy(reference(name))
+    theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
+    for part, heads in (("q_proj", 4), ("k_proj", 2)):
+        layer = getattr(model.model.layers[0].self_attn, part)
+        layer.weight = model.context.param(layer.weight.numpy())
+        gradient = gl.grad(model.loss(ids[:, :-1], ids[:, 1:]), layer.weight)[0].numpy()
+        gradient = interleave_rows(gradient, heads, undo=True) if name == "llama" else gradient
+        np.testing.assert_allclose(gradient, getattr(theirs.model.layers[0].self_attn, part).weight.grad, atol=1e-5)
+
+
 def test_a_model_without_a_vocabulary_computes_logits(tmp_path):
     for path in (
         write_folder(tmp_path / "folder", reference("llama"), with_tokenizer=False),
@@ -172,10 +186,10 @@ def test_an_unknown_tokenizer_is_named(tmp_path):
 
 
 def test_a_name_is_looked_up_on_the_hub(tmp_path, monkeypatch):
-    def fetch(name, file):
+    def fetch(name, filename):
         if name != "owner/model":
             raise huggingface_hub.errors.LocalEntryNotFoundError("not there\nat all")
-        return tmp_path / file
+        return tmp_path / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
     monkeypatch.setattr(

@@ -31,7 +31,10 @@ def converts(source: str, destination: str, type: str | None) -> bool:
     with naming(source):
         if _hugging_face.holds_language_model(Path(source)):
             return True
-    return "_k" in str(type).lower() and _files.load(source).metadata.get("general.architecture") in ARCHITECTURES
+    if "_k" not in str(type).lower():
+        return False
+    weights = _files.load(source)
+    return weights.metadata.get("general.architecture") in ARCHITECTURES and "blk.0.ffn_down.weight" in weights
 
 
 def _as_llama_cpp_has_it(source: Source, name: str) -> Array:

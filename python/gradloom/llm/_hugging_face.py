@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,19 @@ def is_hub_name(name: PathLike) -> bool:
     return bool(is_like) and not is_file and not Path(name).parent.exists()
 
 
+def _fetched(function: Callable[..., str], name: str, **options: object) -> Path:
+    try:
+        return Path(function(name, **options))
+    except Exception as error:  # Its errors, and those of its HTTP client, have no common base.
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(errno.ENOENT, f"{os.strerror(errno.ENOENT)}, and the hub gave: {cause}") from error
+
+
 def download(name: str) -> Path:
     hub = required("huggingface_hub")
-    try:  # The architecture is checked first, as the weights may take an hour.
-        _architecture(read_settings(Path(hub.hf_hub_download(name, "config.json")).parent))
-        return Path(hub.snapshot_download(name, allow_patterns=_FILES))
-    except (OSError, hub.errors.EntryNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(errno.ENOENT, f"{os.strerror(errno.ENOENT)}, and the hub gave: {cause}") from None
+    # The architecture is checked first, as the weights may take an hour.
+    _architecture(read_settings(_fetched(hub.hf_hub_download, name, filename="config.json").parent))
+    return _fetched(hub.snapshot_download, name, allow_patterns=_FILES)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -142,6 +147,7 @@ def config_of(values: dict[str, Any], has_output: bool) -> Config:
         older = {"rope_type": older["type"]} | older
 
     biases = ATTENTION[:3] if architecture == "qwen2" else ATTENTION * bool(settings.get("attention_bias"))
+    # transformers does not cap a multimodal model's logits.
     is_capped = is_gemma and settings.get("final_logit_softcapping") and "text_config" not in values
     return Config(
         architecture=architecture,

@@ -62,6 +62,8 @@ class LanguageModel(CausalLM):
             raise ValueError("the session belongs to another model")
         sampler = Sampler(temperature, top_k, top_p, min_p, repeat_penalty, seed)
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
+        if not ids:
+            raise ValueError("the prompt is empty, and this model has no BOS token to start from")
         session = session or self.session()
         tokens = itertools.islice(self._sample(session, session.read(ids), sampler), max_tokens)
         continues = isinstance(prompt, str) and prompt != ""

@@ -78,7 +78,8 @@ class Session:
     def __init__(self, model: CausalLM, context_length: int, idle: dict[int, Cache]) -> None:
         """It takes its cache from `idle`, where they are kept by length, and leaves it there when it is dropped."""
         self._model, self._vocab_size = model, model.config.vocab_size
-        self._cache = idle.pop(context_length) if context_length in idle else Cache(model, context_length)
+        used = idle.pop(context_length, None)
+        self._cache = used or Cache(model, context_length)
         self._ids: list[int] = []
         weakref.finalize(self, idle.setdefault, context_length, self._cache)
 
