@@ -74,6 +74,18 @@ def test_at_a_terminal_a_chat_outlives_a_message_that_is_too_long(path, model, c
     assert out == reply(model, [said("user", "One")]) + "\n" and "do not fit in the context of 320" in err
 
 
+def test_at_a_terminal_an_interrupt_ends_only_the_reply(path, capsys, monkeypatch):
+    def generate(model, messages, **_):
+        yield str(len(messages))
+        yield messages[-2]["content"] if len(messages) > 1 else signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(gl.llm.LanguageModel, "generate", generate)
+    monkeypatch.setattr(sys, "stdin", typed := io.StringIO("One\nTwo\n"))
+    typed.isatty = lambda: True
+    assert main(["chat", path]) == 0
+    assert capsys.readouterr().out == "1\n31\n"
+
+
 def test_perplexity_scores_the_second_half_of_each_chunk(path, model, tmp_path, capsys):
     (file := tmp_path / "text.txt").write_text(text := "A quick brown fox. <|im_end|> " * 4)
     chunks = np.reshape(model.tokenizer.encode(text, special=False)[:96], (3, 32))

@@ -88,6 +88,7 @@ def test_a_weight_file_or_another_kind_of_model_keeps_its_names(tmp_path):
     [
         ("qwen2-sliding", "f32", "cannot run qwen2 with sliding windows"),
         ("qwen3-biases-betas", "f32", "beta_fast"),
+        ("gemma3-irregular", "f32", "irregular"),
         ("llama", "q3_k_m", "unknown type 'q3_k_m'"),
     ],
 )

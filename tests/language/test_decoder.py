@@ -19,13 +19,14 @@ def load(path, **options):
 
 
 def check(model, expected_model):
-    """Whole, then as a prompt that is followed by single tokens."""
+    """Whole, then as a prompt in two parts that is followed by single tokens."""
     ids = random_ids(2, 40)
     expected = logits_of(expected_model, ids)
     np.testing.assert_allclose(model(ids).numpy(), expected, atol=1e-3)
     session = model.session()
-    fed = [session.feed(ids[0, :11]), *(session.feed([token]) for token in ids[0, 11:])]
-    np.testing.assert_allclose(fed, expected[0, 10:], atol=1e-3)
+    session.feed(ids[0, :9])
+    fed = [session.feed(ids[0, 9:21]), *(session.feed([token]) for token in ids[0, 21:])]
+    np.testing.assert_allclose(fed, expected[0, 20:], atol=1e-3)
 
 
 def edit_config(folder, *removed, **changes):

@@ -50,6 +50,7 @@ MODELS = CONVERTIBLE | {
         "attention_bias": True,
         "rope_parameters": _YARN | _ORIGINAL | {"beta_fast": 4, "beta_slow": 2, "truncate": False},
     },
+    "gemma3-irregular": _GEMMA | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]},
     "llama-mscale": {"rope_parameters": _YARN | _ORIGINAL | {"mscale": 2.0, "mscale_all_dim": 0.5}},
 }
 

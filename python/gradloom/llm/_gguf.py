@@ -123,11 +123,17 @@ def config_of(weights: Weights) -> Config:
     )
 
 
+def _period(config: Config) -> int:
+    """The layers up to the first that sees the whole text."""
+    return min(set(range(config.layers + 1)) - config.sliding_layers) + 1
+
+
 def _check_llama_cpp_follows(config: Config) -> None:
     """Refuses what it would not load, or would silently compute in another way."""
     name, yarn, local = config.architecture, config.rotary.yarn, config.local_rotary
     lacks = {
         "sliding windows": config.sliding_layers and not config.is_gemma,
+        "irregular layer_types": config.sliding_layers != sliding_by_period(_period(config), config.layers),
         "llama3 rotary scaling": config.rotary.divisors and name != "llama",
         "rotary scaling in sliding layers": local and local != Rotary(local.base),
         "YaRN's beta_fast, beta_slow or truncate": yarn and yarn != Yarn(yarn.original_length),
@@ -162,12 +168,8 @@ def metadata_of(config: Config) -> dict[str, Any]:
         settings["rope.scaling.original_context_length"] = rotary.yarn.original_length
         settings["rope.scaling.attn_factor"] = rotary.magnitude / yarn_magnitude(rotary.factor)
     if config.local_rotary:
-        layers = range(config.layers)
-        period = min(set(range(config.layers + 1)) - config.sliding_layers) + 1
-        is_regular = config.sliding_layers == sliding_by_period(period, config.layers)
-        pattern = period if is_regular else [index in config.sliding_layers for index in layers]
-        settings |= {"attention.sliding_window": config.window, "attention.sliding_window_pattern": pattern}
-        settings["rope.freq_base_swa"] = config.local_rotary.base
+        settings |= {"attention.sliding_window": config.window, "rope.freq_base_swa": config.local_rotary.base}
+        settings["attention.sliding_window_pattern"] = _period(config)
     if config.logit_cap:
         settings["final_logit_softcapping"] = config.logit_cap
     named = {f"{config.architecture}.{key}": value for key, value in settings.items()}
