@@ -44,7 +44,7 @@ chat: .venv-run/llm
 # A part of every layer's tests. Left out are those that use much memory, compile for CUDA or import much.
 QUICK_TESTS := $(addprefix tests/,ops frontend files tools nn/test_nn.py cpu/test_unusual_graphs.py \
   cuda/test_cuda_dlpack.py onnx/test_onnx_import.py training/test_data.py training/test_fit.py test_cli.py \
-  test_promises.py) $(addprefix --ignore=tests/frontend/test_,memory.py robustness.py) \
+  language/test_tokenizer.py test_promises.py) $(addprefix --ignore=tests/frontend/test_,memory.py robustness.py) \
   -k 'not jax and not steps_follow_pytorch'
 
 check: lint build/check-site/installed

@@ -3,7 +3,8 @@
 
 # They need neither PyTorch nor JAX, and between them use every dependency that they install but huggingface_hub.
 FLOOR_TESTS := tests/files $(addprefix tests/test_,cli.py floors.py promises.py) \
-  $(addprefix tests/examples/test_,cifar10.py mnist.py photos.py)
+  $(addprefix tests/examples/test_,cifar10.py mnist.py photos.py) \
+  $(addprefix tests/language/test_,tokenizer.py training_examples.py)
 FLOOR_PIP := $(PY) -m pip --python .venv-floors/bin/python install --quiet --no-compile
 
 test-floors: $(VENV)/installed .venv-floors/pinned
