@@ -150,6 +150,8 @@ class CausalLM(nn.Module):
     example that holds token `t`. Each example then gives what it would give alone.
     """
 
+    _unadapted = ("lm_head",)
+
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.context = config, weights["model.norm.weight"].context
         self.model = Decoder(config, weights)

@@ -11,6 +11,7 @@ from ._linear import (
     Embedding as Embedding,
     Linear as Linear,
 )
+from ._lora import lora as lora, lora_state_dict as lora_state_dict, merge_lora as merge_lora
 from ._module import Module as Module, ModuleList as ModuleList, Sequential as Sequential
 from ._norms import (
     BatchNorm1d as BatchNorm1d,
@@ -46,4 +47,4 @@ from ._stateless import (
 )
 
 if not TYPE_CHECKING:  # To type checkers, `as` says that a name is public.
-    __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))
+    __all__ = sorted(name for name, value in globals().items() if callable(value))

@@ -7,10 +7,12 @@ import math
 from .._frontend import Context, Tensor, TensorLike, handle_of
 from .._ops.elementwise import where
 from .._ops.neural import linear, scaled_dot_product_attention, softmax
-from .._ops.shapes import expand_dims, split, swapaxes, triu
+from .._ops.shapes import concat, expand_dims, split, swapaxes, triu
 from ._linear import Linear
-from ._module import OwningModule
+from ._module import OwningModule, frozen_leaf
 from ._parameters import uniform, zeros
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 def _additive(ctx: Context, mask: TensorLike, name: str, *shapes: tuple[int, ...]) -> Tensor:
@@ -75,7 +77,9 @@ class MultiheadAttention(OwningModule):
             given = f"{query._handle}, {key._handle} and {value._handle}"
             raise ValueError(f"MultiheadAttention: {given} must all have 3 axes, or all 2")
         ctx, is_batched = query.context, query.ndim == 3
-        q, k, v = map(self._heads, self._project(query, key, value))
+        q, k, v = map(
+            self._heads, map(self._adapted, _PROJECTIONS, self._project(query, key, value), (query, key, value))
+        )
         batch, heads, queries, width = q.shape
         keys = k.shape[2]
 
@@ -104,14 +108,23 @@ class MultiheadAttention(OwningModule):
         return outputs, weights if is_batched else weights[0]
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        if self.in_proj_weight is None:
-            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        elif query is key is value:
+        if self.in_proj_weight is not None and query is key is value:
             return split(linear(query, self.in_proj_weight, self.in_proj_bias), 3, axis=-1)
-        else:
-            weights = split(self.in_proj_weight, 3)
         biases = (None,) * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
-        return list(map(linear, (query, key, value), weights, biases))
+        return list(map(linear, (query, key, value), self._linear_weights().values(), biases))
+
+    def _linear_weights(self) -> dict[str, Tensor]:
+        if self.in_proj_weight is None:
+            return {name: getattr(self, f"{name}_weight") for name in _PROJECTIONS}
+        return dict(zip(_PROJECTIONS, split(self.in_proj_weight, 3), strict=True))
+
+    def _merge_adapters(self) -> None:
+        merged = self._merged_weights()
+        if self.in_proj_weight is not None:
+            self.in_proj_weight = frozen_leaf(concat(list(merged.values())), self.in_proj_weight)
+            return
+        for name in self._adapters:
+            setattr(self, f"{name}_weight", frozen_leaf(merged[name], getattr(self, f"{name}_weight")))
 
     def _heads(self, x: Tensor) -> Tensor:
         """Rearranges to (batch, heads, steps, features of a head)."""

@@ -9,7 +9,7 @@ from .._arrays import IntOrInts, ints
 from .._frontend import Context, Tensor, TensorLike
 from .._ops import neural, shapes, windows
 from .._ops.windows import Padding
-from ._module import OwningModule
+from ._module import OwningModule, frozen_leaf
 from ._parameters import uniform, zeros
 
 
@@ -20,7 +20,28 @@ class Linear(OwningModule):
         self.bias = uniform(ctx, out_features, in_features) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
-        return neural.linear(input, self.weight, self.bias)
+        return self._adapted("", neural.linear(input, self.weight, self.bias), input)
+
+    @property
+    def lora_A(self) -> Linear:
+        """Once `gl.nn.lora` has adapted the layer."""
+        return self._factor("lora_A")
+
+    @property
+    def lora_B(self) -> Linear:
+        return self._factor("lora_B")
+
+    def _factor(self, name: str) -> Linear:
+        if not self._adapters:
+            raise AttributeError(f"this layer has no {name}, as gl.nn.lora has not adapted it")
+        factor: Linear = getattr(self._adapters[""], name)
+        return factor
+
+    def _linear_weights(self) -> dict[str, Tensor]:
+        return {"": self.weight}
+
+    def _merge_adapters(self) -> None:
+        self.weight = frozen_leaf(self._merged_weights()[""], self.weight)
 
 
 class Embedding(OwningModule):

@@ -6,10 +6,13 @@ import itertools
 import os
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._arrays import Array, exact
-from .._frontend import Context, Tensor
+from .._frontend import Context, Tensor, TensorLike
+from .._frontend.objects import operands
+from .._ops.neural import dropout
 from .._traces import current_watch
 
 
@@ -20,6 +23,43 @@ class IncompatibleKeys(NamedTuple):
 
 # Most attributes are these, and passing over them early makes a large model much quicker to walk.
 _SETTINGS = (int, float, str, type(None))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A low-rank change to a weight. Its factors are Linear layers."""
+
+    lora_A: Any
+    lora_B: Any
+    alpha: float
+    dropout: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / int(self.lora_A.out_features)
+
+    def added(self, result: Tensor, input: TensorLike, training: bool, factor: float = 1) -> Tensor:
+        """What the changed weight would give, from the `result` that the weight gives for `input`."""
+        x = operands(result, input)[1]
+        thin = self.lora_A(dropout(x, self.dropout) if training and self.dropout else x) * (self.scale * factor)
+        total: Tensor = result + self.lora_B(thin)
+        return total.astype(result.dtype)
+
+    def merged(self, weight: Tensor) -> Tensor:
+        total: Tensor = weight + self.lora_B.weight @ (self.lora_A.weight * self.scale)
+        return total.astype(weight.dtype)
+
+
+def dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def frozen_leaf(value: Tensor, like: object) -> Tensor:
+    """A leaf that holds `value` as it is now, to take the place of a parameter, a buffer or a constant."""
+    role, name = (like._handle.op, like.name) if isinstance(like, Tensor) else (None, None)
+    leaf = value.context._filled(role if role in ("param", "state") else "constant", value.numpy(), None, name)
+    leaf.requires_grad = False
+    return leaf
 
 
 def _members(name: str, value: object) -> Iterator[tuple[str, Module | Tensor]]:
@@ -58,6 +98,10 @@ class Module:
 
     training: bool = True
     forward: Callable[..., Any]
+    # By the names in `_linear_weights`. The mapping is replaced and never changed, so that cached graphs notice.
+    _adapters: Mapping[str, Adapter] = {}
+    # The layers below this module that `lora` leaves out unless it is asked for them.
+    _unadapted: tuple[str, ...] = ()
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not hasattr(self, "forward"):
@@ -182,6 +226,27 @@ class Module:
         for name, value in vars(self).items():
             if not isinstance(value, _SETTINGS):
                 yield from _members(name, value)
+        yield from self._adapter_factors()
+
+    def _adapter_factors(self) -> Iterator[tuple[str, Any]]:
+        for name, adapter in self._adapters.items():
+            yield dotted(name, "lora_A"), adapter.lora_A
+            yield dotted(name, "lora_B"), adapter.lora_B
+
+    def _linear_weights(self) -> Mapping[str, Tensor]:
+        """The (outputs, inputs) matrices that this module itself can apply adapters to, by the name of their layer."""
+        return {}
+
+    def _adapted(self, name: str, result: Tensor, input: TensorLike) -> Tensor:
+        adapter = self._adapters.get(name)
+        return adapter.added(result, input, self.training) if adapter else result
+
+    def _merged_weights(self) -> dict[str, Tensor]:
+        adapters, weights = self._adapters, self._linear_weights()
+        return {name: adapters[name].merged(weight) if name in adapters else weight for name, weight in weights.items()}
+
+    def _merge_adapters(self) -> None:
+        """Makes `_merged_weights` its own."""
 
     def _translate_weights(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
         """Lets a module translate other layouts of its weights, whose names start with `prefix`."""

@@ -1,6 +1,6 @@
 """Building a program's nodes as tensors, and finding beforehand everything that cannot be built."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,16 +16,23 @@ OLDEST_OPSET = 11
 NEWEST_OPSET = 29  # The converters were written against the ops of this opset.
 
 
-def run(context: Context, values: dict[str, Any], program: Program, inputs: Sequence[Any]) -> list[Any]:
+# Given a node, its inputs and its results, gives the results to go on with.
+Amend = Callable[[Node, list[Any], list[Any]], list[Any]]
+
+
+def run(
+    context: Context, values: dict[str, Any], program: Program, inputs: Sequence[Any], amend: Amend | None = None
+) -> list[Any]:
     """Adds to `values`, which subgraphs share, as all names are unique."""
     if len(inputs) != len(program.inputs):
         raise ValueError(f"a subgraph with {len(program.inputs)} inputs is given {len(inputs)}")
     values.update(zip(program.inputs, inputs, strict=True))
     for node in program.nodes:
-        call = Call(context, node, partial(run, context, values), partial(_run_apart, context))
+        call = Call(context, node, partial(run, context, values, amend=amend), partial(_run_apart, context))
         try:
             with np.errstate(all="ignore"):
-                results = CONVERTERS[node.op](call, [values[name] if name else None for name in node.inputs])
+                results = CONVERTERS[node.op](call, given := [values[name] if name else None for name in node.inputs])
+            results = amend(node, given, results) if amend else results
             if any(node.outputs[len(results) :]):
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
             for name, result in zip(node.outputs, results, strict=False):

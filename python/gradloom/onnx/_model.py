@@ -13,12 +13,14 @@ from onnx import ValueInfoProto
 from .._arrays import converted, natural_dtype
 from .._frontend import Context, Tensor, TensorLike
 from ..nn import Module
-from ._interpreter import check_supported, run
+from ..nn._module import frozen_leaf
+from ._interpreter import Amend, check_supported, run
+from ._linear_layers import linear_layers, rewired
 from ._patterns import with_fused_layers
-from ._program import Parser, Program
+from ._program import Node, Parser, Program
 from ._pytorch import Origins, Recovery, without_copies
 from ._reader import read_model
-from ._values import TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, name_of, settled
+from ._values import TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, is_float, name_of, settled
 from ._weights import Trainable, chosen_weights, hint, untrained_values, weight_like
 
 
@@ -32,6 +34,8 @@ class ValueInfo(NamedTuple):
 
 class Model(Module):
     """Call it with tensors, by position or name. It returns a tensor, or a tuple if it has several outputs."""
+
+    _program: Program
 
     def __init__(
         self,
@@ -81,7 +85,8 @@ class Model(Module):
         sizes: dict[str, int] = {}
         fed = {name: self._checked(value, given[name], sizes) for name, value in self._listed.items() if name in given}
         fed |= {name: takes[key](fed[key]) for name, takes in self._origins.items() for key in takes.keys() & fed}
-        results = run(self._context, self._stored | fed, self._program, [fed[name] for name in names])
+        amend = self._adapting() if self._adapters else None
+        results = run(self._context, self._stored | fed, self._program, [fed[name] for name in names], amend)
         if any(isinstance(result, list) for result in results):
             raise UnsupportedError(f"{self._path}: a sequence as an output is not supported")
         tensors = tuple(as_tensor(self._context, result) for result in results)
@@ -96,6 +101,41 @@ class Model(Module):
             if isinstance(value, Tensor) and value._handle.op in ("param", "state"):
                 yield name, value
         yield from (pair for pair in super()._members() if not pair[0].startswith("_stored."))
+
+    def _linear_weights(self) -> dict[str, Tensor]:
+        weights = {}
+        for name, layer in linear_layers(self._program, self._stored).items():
+            (operand,) = run(self._context, dict(self._stored), layer.preparation, [])
+            if operand.ndim == 2 and is_float(operand):
+                matrix = as_tensor(self._context, operand)
+                weights[name] = matrix if layer.is_transposed else matrix.T
+        return weights
+
+    def _adapting(self) -> Amend:
+        layers = linear_layers(self._program, self._stored)
+        adapters = {node.outputs[0]: adapter for name, adapter in self._adapters.items() for node in layers[name].nodes}
+
+        def amend(node: Node, inputs: list[Any], results: list[Any]) -> list[Any]:
+            if (adapter := adapters.get(node.outputs[0])) is None:
+                return results
+            x = as_tensor(self._context, inputs[0])
+            x = x.mT if node.attributes.get("transA") and x.ndim > 1 else x
+            return [adapter.added(results[0], x, self.training, node.attributes.get("alpha", 1))]
+
+        return amend
+
+    def _merge_adapters(self) -> None:
+        """A merged weight keeps the name and the orientation of the stored one, unless something else reads that."""
+        layers, merged, stored = linear_layers(self._program, self._stored), self._merged_weights(), self._stored
+        for name in self._adapters:
+            layer, spare = layers[name], f"{name}.merged_weight"
+            flips = layer.is_flipped_on_the_way
+            key = spare if layer.source in rewired(self._program, layer, spare, flips).reads() else layer.source
+            self._program = rewired(self._program, layer, key, flips)
+            weight = merged[name] if layer.is_transposed != flips else merged[name].T
+            stored = stored | {key: (leaf := frozen_leaf(weight, stored[layer.source]))}
+            leaf.name = key
+        self._stored = stored
 
     def _translate_weights(self, weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
         """Also takes weights as the file stores them, and PyTorch's, which lack the exporter's own constants."""
