@@ -147,6 +147,24 @@ TEST_CASE("a change reruns only the setup that depends on it, and constant memor
   CHECK(run(*runner) == std::vector<Values>{{4, 4}, {0, 0}});
 }
 
+TEST_CASE("under a budget, buffers do not overlap and the results stay the same") {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    const ContextPtr context = cpu_context();
+    Graph graph = tangled_graph(context, seed);
+    const auto wanted = run(*Runner::create(graph));
+    graph.memory_budget = Runner::create(graph)->plan().arena_bytes;
+    try {
+      for (;; graph.memory_budget = *graph.memory_budget * 7 / 8) {
+        const auto runner = Runner::create(graph);
+        CHECK(runner->plan().arena_bytes <= *graph.memory_budget);
+        CHECK(faults_in(runner->plan()) == 0);
+        CHECK(run(*runner) == wanted);
+      }
+    } catch (const BudgetError&) {
+    }
+  }
+}
+
 TEST_CASE("an output survives the steps after it and the next run") {
   for (const ContextPtr& context : {reference_context(), cpu_context()}) {
     const Tensor y = leaf_of(context, kInput, {2}, {1, 2}) * 2.0;

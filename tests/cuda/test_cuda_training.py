@@ -1,11 +1,13 @@
 """Whole training steps: against `reference`, captured against uncaptured, and through `fit`."""
 
+import functools
 from dataclasses import replace
 from unittest import mock
 
 import gradloom as gl
 import numpy as np
 import pytest
+from support.budgets import within_budget
 from support.op_cases.harness import assert_close
 
 from benchmarks import gradloom_side, workloads
@@ -124,3 +126,20 @@ def test_profile_times_each_step_and_changes_nothing(gpu):
     profile = ctx.graph(loss).backward(loss).optimize(gl.optim.SGD(1)).profile()
     assert len(profile) > 1 and all(step.seconds > 0 for step in profile)
     assert (weight.numpy() == 1).all()
+
+
+def test_a_memory_budget_takes_the_place_of_the_arenas_slack(gpu):
+    def gradients(backend, room):
+        ctx = gl.Context(backend)
+        x, weight = ctx.input((32, 8)), gl.init.normal(ctx.param(np.zeros((8, 8))), 0, 0.5)
+        x.set(np.linspace(-1, 1, x.size).reshape(x.shape))
+        for _ in range(6):
+            x = gl.dropout(gl.tanh(x @ weight), 0.1) + x
+        build = functools.partial(ctx.graph().backward, x.mean(), False)
+        graph = build(None) if room is None else within_budget(build, room)
+        graph.run()
+        return graph.arena_bytes, weight.grad.numpy()
+
+    (whole, _), (least, got) = gradients("cuda", None), gradients("cuda", 0)
+    assert least < whole / 2
+    np.testing.assert_allclose(got, gradients("reference", None)[1], atol=1e-5)

@@ -112,11 +112,12 @@ Tensors grad(const Tensor& scalar, const Tensors& tensors) {
   return gradients;
 }
 
-Graph backward(const Graph& forward, const Tensor& loss, bool accumulate) {
+Graph backward(const Graph& forward, const Tensor& loss, bool accumulate, std::optional<int64_t> memory_budget) {
   if (loss.context() != forward.context)
     fail<ContextMismatchError>("backward: ", loss, " belongs to a different context");
   if (forward.frozen) fail("backward: a frozen graph has no parameters");
   if (!forward.params.empty()) fail("backward: the graph is already a backward graph");
+  if (memory_budget.value_or(0) < 0) fail("backward: memory_budget is a number of bytes, not ", *memory_budget);
   check_scalar("backward", loss);
   const Tensors order = topological_order({loss});
   NodeSet trainable;
@@ -129,6 +130,7 @@ Graph backward(const Graph& forward, const Tensor& loss, bool accumulate) {
   auto found = propagate(order, trainable);
   Graph graph = forward;
   graph.accumulates = accumulate;
+  graph.memory_budget = memory_budget;
   // Last layer first: each gradient is then used soon after its inputs are computed.
   for (auto tensor = order.rbegin(); tensor != order.rend(); ++tensor) {
     if (!found.contains(tensor->node())) continue;

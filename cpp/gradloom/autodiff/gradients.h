@@ -9,6 +9,8 @@ namespace gradloom {
 Tensors grad(const Tensor& scalar, const Tensors& tensors);
 
 // `forward`, which then also stores or adds the gradient of every trainable parameter that `loss` depends on.
-Graph backward(const Graph& forward, const Tensor& loss, bool accumulate = false);
+// With a budget, it and the graphs derived from it recompute values so that their arena has at most that many bytes.
+Graph backward(const Graph& forward, const Tensor& loss, bool accumulate = false,
+               std::optional<int64_t> memory_budget = {});
 
 }  // namespace gradloom

@@ -149,8 +149,10 @@ void bind_graphs(py::module_& module) {
              const auto is_kept = [&](const OpDef& op) { return kept.contains(std::string(op.name)); };
              return decompose(self.graph(), {.has_kernel = is_kept}).outputs;
            })
-      .def("backward", [](const Runner& self, const Tensor& loss,
-                          bool accumulate) { return Runner::create(backward(self.graph(), loss, accumulate)); })
+      .def("backward",
+           [](const Runner& self, const Tensor& loss, bool accumulate, std::optional<int64_t> memory_budget) {
+             return Runner::create(backward(self.graph(), loss, accumulate, memory_budget));
+           })
       .def("optimize", optimized, WithoutGil())
       .def(
           "zero_grad", [](const Runner& self) { self.graph().zero_grad(); }, WithoutGil())

@@ -73,6 +73,8 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(translate);
   // Registered later, so it is tried first.
   py::register_local_exception<gradloom::ContextMismatchError>(module, "ContextMismatchError", PyExc_ValueError);
+  py::register_local_exception<gradloom::BudgetError>(
+      module, "BudgetError", py::make_tuple(py::handle(PyExc_MemoryError), py::handle(PyExc_ValueError)));
   bind_arguments(module);
   bind_dlpack(module);
   bind_quantizing(module);

@@ -22,6 +22,10 @@ struct Graph {
   std::vector<Write> writes;
   // Computed on every run for the errors that they may raise, and not returned.
   Tensors checked;
+  // Set by a pass: values that the roots need, which are computed in this order and as early as they can be.
+  Tensors milestones;
+  // The most bytes that the arena may have. The plan recomputes values to stay within them.
+  std::optional<int64_t> memory_budget;
   // Set by backward(); a run stores them in the parameters' accumulators. optimize() consumes them.
   std::vector<Gradient> gradients;
   bool accumulates = false;

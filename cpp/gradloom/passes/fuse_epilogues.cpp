@@ -94,14 +94,19 @@ void fuse_epilogues(Schedule& schedule, const Target& target) {
     }
     for (int buffer : all[position].step->writes()) last_writer[buffer] = position;
   }
+  const auto is_milestone = [&](int buffer) { return schedule.buffers[buffer].is_milestone; };
+  int next_milestone = static_cast<int>(all.size());
   // Last product first: of two that meet in one map, as at a residual sum, the later one has less far to move.
   for (int position = static_cast<int>(all.size()) - 1; position >= 0; --position) {
     const auto [step, list] = all[position];
+    const int milestone_after = next_milestone;
+    if (std::ranges::any_of(step->writes(), is_milestone)) next_milestone = position;
     const KernelStep* product = step->product();
     if (!product || product->sums_over_batch) continue;
     const int buffer = product->outputs[0].buffer, home = first_reader[buffer];
     const MapStep* map = home < 0 || all[home].list != list ? nullptr : all[home].step->as<MapStep>();
     if (!map || map->outputs.empty() || map->reduces()) continue;
+    if (is_milestone(buffer) && home > milestone_after) continue;
     const auto is_replaced_on_the_way = [&](int input) {
       return last_writer[input] > position && last_writer[input] < home;
     };

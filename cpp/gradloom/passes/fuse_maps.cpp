@@ -79,7 +79,8 @@ class Fusion {
       std::ranges::sort(producers, std::greater());
       producers.erase(std::unique(producers.begin(), producers.end()), producers.end());
       for (int producer : producers) {
-        if (map_at(producer) && last_conflict(*map_at(producer)) <= producer) join(producer, position, position);
+        const MapStep* map = map_at(producer);
+        if (map && !writes_milestone(*map) && last_conflict(*map) <= producer) join(producer, position, position);
       }
       return position;
     });
@@ -105,6 +106,11 @@ class Fusion {
 
  private:
   MapStep* map_at(int position) const { return position < 0 ? nullptr : steps_[position].as<MapStep>(); }
+
+  bool writes_milestone(const MapStep& map) const {
+    return std::ranges::any_of(map.outputs,
+                               [&](const Operand& out) { return schedule_.buffers[out.buffer].is_milestone; });
+  }
 
   // `visit` returns where the map has gone.
   template <class Visit>

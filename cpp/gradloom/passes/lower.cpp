@@ -75,7 +75,12 @@ class Lowering {
     }
     for (const Tensor& tensor : graph.checked) wanted.push_back(owned_row_major(tensor).buffer);
     for (int buffer : wanted) schedule_.buffers[buffer].is_output = true;
-    Indices written;
+    Indices milestones, written;
+    for (const Tensor& tensor : graph.milestones) {
+      milestones.push_back(value_of(tensor).operand.buffer);
+      schedule_.buffers[milestones.back()].is_milestone = true;
+    }
+    wanted.insert(wanted.begin(), milestones);
     for (const Write& write : graph.writes) written.push_back(lower_write(write));
     number_random_streams();
     // A run that raises changes nothing. A backward graph computes its loss, and that checks what the gradients would.

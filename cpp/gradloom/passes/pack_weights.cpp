@@ -24,7 +24,8 @@ KernelStep* with_weights(Step& step) {
 
 class WeightPacker {
  public:
-  WeightPacker(Schedule& schedule, const Target& target) : schedule_(schedule), target_(target) {
+  WeightPacker(Schedule& schedule, const Target& target, int64_t most_arena_bytes)
+      : schedule_(schedule), target_(target), most_arena_bytes_(most_arena_bytes) {
     for (Step& step : schedule.steps) {
       auto* region = step.as<Region>();
       if (!region) {
@@ -82,7 +83,7 @@ class WeightPacker {
     // Packed weights are float32, and keeping those beside narrower ones would undo what these save.
     const bool is_kept = is_invariant && (weights.dtype == DType::Float32 || form->saves_arithmetic ||
                                           widened_bytes_ < kSmallModelBytes);
-    if (!is_kept && !is_reused) return;
+    if (!is_kept && (!is_reused || form->bytes > most_arena_bytes_)) return;
     const auto [entry, is_new] = packed_.try_emplace({use, *form});
     if (is_new) {
       PackStep pack{*product, *form, schedule_.new_operand(DType::UInt8, Layout::row_major({form->bytes}))};
@@ -96,6 +97,7 @@ class WeightPacker {
 
   Schedule& schedule_;
   const Target& target_;
+  int64_t most_arena_bytes_;
   std::map<int, Steps> kept_;  // The setup's packs, by the buffer that they read.
   std::map<Use, int64_t> uses_;
   int64_t widened_bytes_ = 0;  // Of all the narrow weights.
@@ -104,8 +106,8 @@ class WeightPacker {
 
 }  // namespace
 
-void pack_weights(Schedule& schedule, const Target& target) {
-  if (target.packed_form) WeightPacker{schedule, target};
+void pack_weights(Schedule& schedule, const Target& target, int64_t most_arena_bytes) {
+  if (target.packed_form) WeightPacker{schedule, target, most_arena_bytes};
 }
 
 }  // namespace gradloom

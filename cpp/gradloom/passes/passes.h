@@ -19,6 +19,9 @@ Graph fold_scales(const Graph& graph);
 // Applies ReLU's gradient before that of the max pool which follows it, where there are fewer elements, and likewise
 // takes per-channel sums, such as a bias's gradient, from the pooled gradient.
 Graph shrink_pool_gradients(const Graph& graph);
+// Computes the large logits of a cross-entropy, and all that reads them, a few rows at a time. It repeats nodes on
+// purpose, so `simplify` may not follow it.
+Graph chunk_logits(Graph graph);
 
 // Chooses layouts and makes one step per node. Views become operands, and each write follows its target's readers.
 Schedule lower(const Graph& graph, const Target& target = {});
@@ -30,11 +33,14 @@ void fuse_maps(Schedule& schedule);
 void slice_batches(Schedule& schedule, const Target& target);
 // Hands a product the map that follows it.
 void fuse_epilogues(Schedule& schedule, const Target& target);
-// Packs weights in a step of their own where that is done less often than they are used.
-void pack_weights(Schedule& schedule, const Target& target);
+// Packs weights in a step of their own where that is done less often than they are used. A pack that changes from
+// run to run, and so lies in the arena, has at most `most_arena_bytes`.
+void pack_weights(Schedule& schedule, const Target& target, int64_t most_arena_bytes = INT64_MAX);
 // Copies, during setup, the leaves that must not change under the run: those that share memory with one that it writes
 // and, in a frozen graph, all parameters and state, and the constants that their owner can write.
 void snapshot_leaves(Schedule& schedule, bool is_frozen);
+// Runs the steps that free memory, such as a weight's gradient and its update, as soon as their inputs exist.
+void release_early(Schedule& schedule);
 
 // Both throw std::logic_error, naming the pass that left the fault.
 void verify(const Graph& graph, std::string_view after);

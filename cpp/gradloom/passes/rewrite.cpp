@@ -28,6 +28,7 @@ Graph rewritten(const Graph& graph, const Rewrite& rewrite, const TensorTest& is
   Graph result = graph;
   for (Tensor& output : result.outputs) output = replacements.at(output.node());
   for (Tensor& tensor : result.checked) tensor = replacements.at(tensor.node());
+  for (Tensor& tensor : result.milestones) tensor = replacements.at(tensor.node());
   for (Write& write : result.writes) write.value = replacements.at(write.value.node());
   return result;
 }

@@ -19,7 +19,7 @@ std::vector<int64_t> mark_invariant_buffers(Schedule& schedule) {
     if (buffers[buffer].place == Place::Leaf)
       worth[buffer] = buffers[buffer].bytes;
     else
-      buffers[buffer].is_invariant = !buffers[buffer].is_output;
+      buffers[buffer].is_invariant = !buffers[buffer].is_output && !buffers[buffer].is_milestone;
   }
   for (const Step& step : schedule.steps) {
     const auto* kernel = step.as<KernelStep>();

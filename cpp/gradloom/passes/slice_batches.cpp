@@ -78,9 +78,11 @@ class Slicer {
       if (!is_product || !join(step)) schedule_.steps.push_back(std::move(step));
       return;
     }
-    if (!follows_region && !writes_leaf) return schedule_.steps.push_back(std::move(step));
-    if (!writes_leaf && join(step)) return;
-    if (is_product) {
+    const bool is_milestone =
+        std::ranges::any_of(step.writes(), [&](int buffer) { return schedule_.buffers[buffer].is_milestone; });
+    if (!follows_region && !writes_leaf && !is_milestone) return schedule_.steps.push_back(std::move(step));
+    if (follows_region && !writes_leaf && join(step)) return;
+    if (is_product || is_milestone) {
       close_region();
       return place(std::move(step));
     }

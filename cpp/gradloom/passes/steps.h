@@ -26,6 +26,7 @@ struct BufferInfo {
   bool is_invariant = false;         // A leaf that this graph neither feeds nor writes, or a result of the setup.
   bool holds_partial_sums = false;   // Of a region: one equal part per shard.
   bool is_updated_in_place = false;  // A leaf that one kernel changes, and whose other readers come after that.
+  bool is_milestone = false;         // One of a graph's: no pass moves it to the setup, or past the next one.
   int64_t offset = 0;                // In bytes, within the arena.
 
   // Whether its readers want what it held before the run, and so come before any step that writes it.

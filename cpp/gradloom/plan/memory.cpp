@@ -55,10 +55,12 @@ class OffsetAllocator {
   std::set<std::pair<int64_t, int64_t>> by_size_;
 };
 
-// Places the buffers of `place` that these steps use, and returns the bytes that they need. A region counts as one
-// step, as its shards pass through it at their own pace.
-int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const Steps& steps, int64_t slack = 0) {
-  std::map<int, std::pair<size_t, size_t>> lifetimes;
+// For each buffer, the first and the last step that use it.
+using Lifetimes = std::map<int, std::pair<size_t, size_t>>;
+
+// A region counts as one step, as its shards pass through it at their own pace.
+Lifetimes lifetimes_of(const std::vector<BufferInfo>& buffers, Place place, const Steps& steps) {
+  Lifetimes lifetimes;
   for (size_t position = 0; position < steps.size(); ++position) {
     for (const auto& used : {steps[position].reads(), steps[position].writes()}) {
       for (int buffer : used) {
@@ -66,6 +68,12 @@ int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const Steps
       }
     }
   }
+  return lifetimes;
+}
+
+// Places the buffers of `place` that these steps use, and returns the bytes that they need.
+int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const Steps& steps, int64_t slack = 0) {
+  const Lifetimes lifetimes = lifetimes_of(buffers, place, steps);
   std::vector<std::vector<int>> born(steps.size()), dying(steps.size());
   for (const auto& [buffer, lifetime] : lifetimes) {
     born[lifetime.first].push_back(buffer);
@@ -88,6 +96,63 @@ int64_t place_buffers(std::vector<BufferInfo>& buffers, Place place, const Steps
     }
   }
   return allocator.size();
+}
+
+// Memory that one buffer holds, or several that replace each other.
+struct Block {
+  size_t first, last;
+  int64_t bytes, offset = 0;
+};
+
+// Puts each block in turn as low as it fits among those that are alive with it. Returns the bytes that they need.
+int64_t stack_blocks(const std::vector<Block*>& order) {
+  std::vector<Block> placed;  // By offset.
+  int64_t size = 0;
+  for (Block* block : order) {
+    block->offset = 0;
+    for (const Block& other : placed) {
+      if (other.offset >= block->offset + block->bytes) break;
+      if (other.first <= block->last && block->first <= other.last)
+        block->offset = std::max(block->offset, other.offset + other.bytes);
+    }
+    placed.insert(std::ranges::upper_bound(placed, block->offset, {}, &Block::offset), *block);
+    size = std::max(size, block->offset + block->bytes);
+  }
+  return size;
+}
+
+// Places the arena's buffers anew, with all lifetimes in view, if that takes less than their `size` so far.
+int64_t place_tightly(std::vector<BufferInfo>& buffers, const Steps& steps, int64_t size) {
+  constexpr size_t kMostBlocks = 12'000;  // The time grows with their square.
+  const Lifetimes lifetimes = lifetimes_of(buffers, Place::Arena, steps);
+  if (lifetimes.size() > kMostBlocks) return size;
+  std::deque<Block> blocks;
+  std::map<int, Block*> block_of;
+  std::vector<Block*> order;
+  for (size_t position = 0; position < steps.size(); ++position) {
+    const KernelStep* product = steps[position].product();
+    for (int buffer : steps[position].writes()) {
+      if (!lifetimes.contains(buffer) || block_of.contains(buffer)) continue;
+      const auto old = block_of.find(product ? product->replaceable : -1);
+      const bool replaces = old != block_of.end() && old->second->last == position;
+      if (!replaces) order.push_back(&blocks.emplace_back(Block{position, position, padded_size(buffers[buffer])}));
+      Block* block = block_of[buffer] = replaces ? old->second : order.back();
+      block->last = buffers[buffer].is_output ? steps.size() : lifetimes.at(buffer).second;
+    }
+  }
+  // Neither order is always the better one.
+  const auto by_size = [](const Block* block) { return std::pair(block->bytes, block->last - block->first); };
+  const auto by_length = [](const Block* block) { return std::pair(block->last - block->first, block->bytes); };
+  const auto attempt = [&](const auto& key) {
+    std::ranges::stable_sort(order, std::greater(), key);
+    const int64_t needed = stack_blocks(order);
+    if (needed >= size) return;
+    size = needed;
+    for (const auto& [buffer, block] : block_of) buffers[buffer].offset = block->offset;
+  };
+  attempt(by_size);
+  attempt(by_length);
+  return size;
 }
 
 // Their memory comes from the context's SetupCache.
@@ -118,9 +183,10 @@ int64_t place_slice_buffers(std::vector<BufferInfo>& buffers, const Step& step) 
 
 }  // namespace
 
-void plan_memory(Plan& plan, int64_t arena_slack) {
+void plan_memory(Plan& plan, int64_t arena_slack, Placement placement) {
   mark_persistent_buffers(plan);
-  const int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, arena_slack);
+  int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, arena_slack);
+  if (placement == Placement::Tight) whole_bytes = place_tightly(plan.buffers, plan.steps, whole_bytes);
   int64_t threads = 0;
   for (const Step& step : plan.steps) {
     if (!step.as<Region>()) continue;

@@ -4,9 +4,13 @@
 
 #include "gradloom/ops/quantized.h"
 #include "gradloom/passes/passes.h"
+#include "gradloom/plan/budget.h"
 
 namespace gradloom {
 namespace {
+
+// Under a budget, larger weights are packed by each product, piece by piece, and not into the arena.
+constexpr int64_t kSmallPackBytes = 4 << 20;
 
 Graph optimized(Graph graph, const Target& target) {
   verify(graph = simplify(graph), "simplify");
@@ -21,28 +25,44 @@ Graph optimized(Graph graph, const Target& target) {
   return graph;
 }
 
-Schedule schedule_of(const Graph& source, const Target& target) {
+template <class Pass, class... Arguments>
+void run(std::string_view name, Pass pass, Schedule& schedule, const Arguments&... arguments) {
+  pass(schedule, arguments...);
+  verify(schedule, name);
+}
+
+Graph prepared(const Graph& source, const Target& target) {
   Graph graph = decompose(with_explicit_writes(source), target);
-  if (target.optimizes)
-    graph = optimized(std::move(graph), target);
-  else
-    verify(graph, "decompose");
-  Schedule schedule = lower(graph, target);
+  if (target.optimizes) return optimized(std::move(graph), target);
+  verify(graph, "decompose");
+  return graph;
+}
+
+Schedule fused(const Graph& graph, const Target& target) {
+  Schedule schedule = lower(target.optimizes ? chunk_logits(graph) : graph, target);
   verify(schedule, "lower");
-  const auto run = [&](std::string_view name, auto pass, const auto&... arguments) {
-    pass(schedule, arguments...);
-    verify(schedule, name);
-  };
-  if (target.optimizes) {
-    hoist_setup(schedule);
-    run("fuse maps", fuse_maps);
-    run("slice batches", slice_batches, target);
-    run("fuse epilogues", fuse_epilogues, target);
-    run("pack weights", pack_weights, target);
-  }
+  if (!target.optimizes) return schedule;
+  hoist_setup(schedule);
+  run("fuse maps", fuse_maps, schedule);
+  run("slice batches", slice_batches, schedule, target);
+  run("fuse epilogues", fuse_epilogues, schedule, target);
+  return schedule;
+}
+
+Schedule finished(Schedule schedule, const Graph& graph, const Target& target, int64_t most_pack_bytes) {
+  if (target.optimizes) run("pack weights", pack_weights, schedule, target, most_pack_bytes);
   snapshot_leaves(schedule, graph.frozen);
   if (graph.frozen) verify(schedule, "snapshot leaves");
   return schedule;
+}
+
+Plan planned(const Graph& graph, const Target& target) {
+  Schedule schedule = fused(graph, target);
+  Plan plan{finished(graph.memory_budget ? schedule : std::exchange(schedule, {}), graph, target, INT64_MAX)};
+  plan_memory(plan, target.arena_slack);
+  if (plan.arena_bytes <= graph.memory_budget.value_or(INT64_MAX)) return plan;
+  return plan_within(finished(std::move(schedule), graph, target, kSmallPackBytes), *graph.memory_budget,
+                     plan.arena_bytes);
 }
 
 // A program may keep dozens of plans, and the passes leave their lists half empty.
@@ -61,8 +81,7 @@ void trim(Steps& steps) {
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Target& target) {
-  Plan plan{schedule_of(graph, target)};
-  plan_memory(plan, target.arena_slack);
+  Plan plan = planned(prepared(graph, target), target);
   trim(plan.steps);
   plan.buffers.shrink_to_fit();
   return plan;

@@ -26,10 +26,18 @@ struct Plan : Schedule {
   }
 };
 
+// No plan that was tried fits a graph's memory budget.
+struct BudgetError : MemoryError {
+  using MemoryError::MemoryError;
+};
+
+// Tight placement takes longer, and gives up the slack and the reuse of warm memory for a smaller arena.
+enum class Placement { InOrder, Tight };
+
 // Runs the passes that `target` asks for, verifying after each, and plans the memory.
 Plan make_plan(const Graph& graph, const Target& target);
 // Sets the places' sizes and the buffers' offsets, so that buffers alive at once never overlap, unless a step
 // takes over the buffer that it names as replaceable.
-void plan_memory(Plan& plan, int64_t arena_slack = 0);
+void plan_memory(Plan& plan, int64_t arena_slack = 0, Placement placement = Placement::InOrder);
 
 }  // namespace gradloom

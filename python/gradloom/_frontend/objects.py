@@ -378,9 +378,16 @@ class Graph:
         return Graph(self.context, self._handle.freezing())
 
     @blames_arguments
-    def backward(self, loss: Tensor, accumulate: bool = False) -> Graph:
-        """A copy that also overwrites, or adds to, `p.grad` for each trainable parameter that `loss` depends on."""
-        return Graph(self.context, self._handle.backward(handle_of(loss), bool(accumulate)))
+    def backward(self, loss: Tensor, accumulate: bool = False, memory_budget: float | None = None) -> Graph:
+        """A copy that also overwrites, or adds to, `p.grad` for each trainable parameter that `loss` depends on.
+
+        With `memory_budget`, it and the graphs derived from it recompute values to keep `arena_bytes` within that
+        many bytes. If that is too few, the first use raises MemoryError with the least that would do.
+        """
+        if isinstance(memory_budget, float | np.floating) and not math.isnan(memory_budget):
+            memory_budget = int(max(min(float(memory_budget), 2**62), -1))
+        budget = None if memory_budget is None else _core.integer(memory_budget)
+        return Graph(self.context, self._handle.backward(handle_of(loss), bool(accumulate), budget))
 
     def optimize(self, optimizer: Optimizer) -> Graph:
         """A copy of a backward graph that also takes one step. If it accumulates, it then clears `p.grad`; if not,

@@ -1,5 +1,6 @@
 """Whole models: inference, frozen graphs, gradients, and training steps with and without accumulation."""
 
+import functools
 import itertools
 import math
 import random
@@ -8,6 +9,7 @@ import gradloom as gl
 import numpy as np
 import torch
 
+from support.budgets import within_budget
 from support.op_cases.harness import assert_close, to_torch
 
 from .oracle import NearKink, TorchAsGradloom, evaluate
@@ -177,6 +179,8 @@ class Experiment:
         self.settings = {"momentum": choices.choice([0, 0.9])} if self.optimizer == "SGD" else {"eps": 0.1}
         self.settings |= {"lr": 0.02, "weight_decay": choices.choice([0, 0.1])}
         self.max_norm = choices.choice([0, 0, 0, 0.5])
+        # The memory budget, as a share of the way from the least that will do to what the graph takes without one.
+        self.room = choices.choice([None, None, 0, 0.3])
         self.takes_steps = self.mode in ("step", "accumulate")
 
     def run_torch(self, rounds):
@@ -216,10 +220,10 @@ class Experiment:
             if self.mode == "frozen":
                 graph = graph.freeze()
             elif self.mode != "forward":
-                graph = graph.backward(values["loss"], accumulate=self.mode == "accumulate")
+                steps = self.takes_steps and batch is rounds[0][-1]
+                build = functools.partial(self._backward, graph, values["loss"], optimizer if steps else None)
+                graph = build(None) if self.room is None else within_budget(build, self.room)
             graphs.append(graph)
-        if self.takes_steps:
-            graphs[-1] = graphs[-1].optimize(optimizer)
         for (turn, batches), (part, graph) in itertools.product(enumerate(rounds), enumerate(graphs)):
             arrays = graph.run(batches[part])
             for name, array in zip(self.outputs, arrays if len(self.outputs) > 1 else [arrays], strict=True):
@@ -227,6 +231,10 @@ class Experiment:
         for name, start in network.params.items():
             results[name] = leaves[name].grad.numpy() if self.mode == "backward" else leaves[name].numpy() - start
         return results | {name: leaves[name].numpy() for name in network.states}
+
+    def _backward(self, forward, loss, optimizer, budget):
+        graph = forward.backward(loss, accumulate=self.mode == "accumulate", memory_budget=budget)
+        return graph.optimize(optimizer) if optimizer else graph
 
     def __str__(self):
         shapes = {name: array.shape for name, array in self.network.params.items()}

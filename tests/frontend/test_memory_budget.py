@@ -1,0 +1,146 @@
+"""Recomputation under `backward(memory_budget=)`. The random networks also run under budgets, against PyTorch."""
+
+import functools
+
+import gradloom as gl
+import numpy as np
+import pytest
+from gradloom import nn
+from support.budgets import least_budget, within_budget
+
+
+def data(ctx, *shape):
+    return ctx.constant(np.random.default_rng(0).normal(size=shape), "float32")
+
+
+def fed(ctx, *shape):
+    x = ctx.input(shape)
+    x.set(data(ctx, *shape))
+    return x
+
+
+def perceptron(ctx):
+    layers = [layer for _ in range(12) for layer in (nn.Linear(ctx, 24, 24), nn.GELU(), nn.Dropout(0.1))]
+    model = nn.Sequential(*layers)
+    return model, (model(fed(ctx, 61, 24)) ** 2).mean()
+
+
+def convolutions(ctx):
+    blocks = [[nn.Conv2d(ctx, 4, 4, 3, padding=1), nn.BatchNorm2d(ctx, 4), nn.ReLU()] for _ in range(6)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block), nn.MaxPool2d(2))
+    return model, (model(fed(ctx, 8, 4, 8, 8)) ** 2).mean()
+
+
+def recurrence(ctx):
+    model = nn.LSTM(ctx, 8, 8, num_layers=2, dropout=0.2)
+    return model, (model(fed(ctx, 16, 12, 8))[0] ** 2).mean()
+
+
+def transformer(ctx):
+    x, model = fed(ctx, 2, 24, 16), nn.ModuleList()
+    for _ in range(4):
+        norm, attention = nn.LayerNorm(ctx, 16), nn.MultiheadAttention(ctx, 16, 2, dropout=0.1)
+        mlp = nn.Sequential(nn.RMSNorm(ctx, 16), nn.Linear(ctx, 16, 48), nn.SiLU(), nn.Linear(ctx, 48, 16))
+        model.extend([norm, attention, mlp])
+        x = x + attention(*[norm(x)] * 3, is_causal=True)[0]
+        x = x + mlp(x)
+    return model, (x**2).mean()
+
+
+def training_step(ctx, loss, budget):
+    return ctx.graph(loss).backward(loss, memory_budget=budget).optimize(gl.optim.SGD(0.1, momentum=0.9))
+
+
+def after_steps(network, backend, room):
+    ctx = gl.Context(backend, threads=2, seed=3)
+    model, loss = network(ctx)
+    build = functools.partial(training_step, ctx, loss)
+    step = build(None) if room is None else within_budget(build, room)
+    return step.arena_bytes, {"losses": [step.run() for _ in range(3)], **model.state_dict()}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("network", [perceptron, convolutions, recurrence, transformer])
+def test_steps_masks_and_statistics_are_those_without_a_budget(network, backend):
+    whole, wanted = after_steps(network, backend, None)
+    for room in (0, 0.5):
+        arena, got = after_steps(network, backend, room)
+        assert arena < whole * (0.7 if room == 0 else 1)
+        np.testing.assert_equal(got, wanted)
+
+
+def step_names(graph):
+    return [step.name for step in graph.profile(repeats=1)]
+
+
+def products(graph):
+    return sum("matmul" in name for name in step_names(graph))
+
+
+def test_a_budget_that_is_met_changes_nothing_and_cheap_steps_are_repeated_first():
+    ctx = gl.Context(threads=2)
+    x = fed(ctx, 511, 512)
+    for _ in range(6):
+        x = nn.Linear(ctx, 512, 512)(gl.silu(x))
+    build = functools.partial(training_step, ctx, (x**2).mean())
+    plain = build(None)
+    assert step_names(build(plain.arena_bytes)) == step_names(plain) == step_names(build(np.inf))
+    tighter, tightest = build(0.75 * plain.arena_bytes), build(least_budget(build))
+    assert len(step_names(tighter)) > len(step_names(plain))
+    assert products(plain) == products(tighter) < products(tightest)
+
+
+@pytest.mark.parametrize("network", [perceptron, recurrence])
+def test_the_least_budget_is_the_border(network):
+    ctx = gl.Context(threads=2)
+    build = functools.partial(training_step, ctx, network(ctx)[1])
+    least = least_budget(build)
+    with pytest.raises(ValueError, match=f"at least {least} bytes, and was given {least - 1}"):
+        build(least - 1).run()
+    for budget in np.linspace(least, build(None).arena_bytes, 12):
+        assert build(budget).arena_bytes <= budget
+
+
+def test_derived_graphs_keep_the_budget():
+    ctx = gl.Context()
+    loss, total = perceptron(ctx)[1], ctx.state(0.0)
+    backward = ctx.graph(loss).backward(loss, accumulate=True, memory_budget=100)
+    for graph in (backward.extend(loss), backward.assign({total: loss}), backward.optimize(gl.optim.AdamW())):
+        with pytest.raises(MemoryError, match="was given 100"):
+            graph.run()
+
+
+def test_a_numpy_op_runs_once():
+    calls = []
+
+    @gl.numpy_op(gradient=lambda g, y, x: 2 * g)
+    def doubled(x):
+        calls.append(1)
+        return 2 * x
+
+    ctx = gl.Context()
+    x = fed(ctx, 64, 16)
+    for _ in range(6):
+        x = gl.tanh(doubled(nn.Linear(ctx, 16, 16)(x)))
+    step = within_budget(functools.partial(training_step, ctx, x.sum()), 0)
+    calls.clear()
+    step.run()
+    assert len(calls) == 6
+
+
+def test_a_run_that_raises_changes_nothing():
+    ctx = gl.Context()
+    model, loss = convolutions(ctx)
+    index, table = ctx.input(1, "int64"), ctx.constant([1.0, 2.0])
+    build = functools.partial(training_step, ctx, loss)
+    step, before = within_budget(lambda budget: build(budget).extend(gl.take(table, index)), 0), model.state_dict()
+    with pytest.raises(IndexError):
+        step.run({index: [2]})
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(("budget", "error"), [(-1, ValueError), ("1G", TypeError), (np.nan, TypeError)])
+def test_a_budget_is_a_number_of_bytes(budget, error):
+    ctx = gl.Context()
+    with pytest.raises(error, match="memory_budget"):
+        training_step(ctx, perceptron(ctx)[1], budget)
