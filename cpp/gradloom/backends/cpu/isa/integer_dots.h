@@ -85,20 +85,26 @@ INLINE Vec add_decoded(Vec total, const Format& format, const RoundedStrip* x, c
   return total;
 }
 
-// How far ahead of its reading each stream fetches.
-constexpr int kFetchDistance = 1024;
+// A page ahead, so that its address is translated in time too.
+constexpr int kFetchDistance = 4096;
+// Neighbouring rows share the loads of x, and are fetched as one stream.
+constexpr int kRowsAtOnce = 2;
 
-// kStreams rows, `apart` rows from each other. A row that ends inside a strip is read up to that strip's end.
-template <class Format, int kStreams>
-INLINE void dots_of_rows(const uint8_t* row, int64_t stride, int64_t apart, int64_t values, const RoundedStrip* x,
-                         float* out) {
-  Vec totals[kStreams] = {};
+// A row that ends inside a strip is read up to that strip's end. This many rows come too late for that.
+template <class Format>
+INLINE int64_t rows_without_room(const BlockRows& blocks) {
+  return blocks.values % Format::kValues == 0 ? 0 : (Format::kBytes + blocks.stride - 1) / blocks.stride;
+}
+
+template <class Format>
+INLINE void dots_of_rows(const uint8_t* row, int64_t stride, int64_t values, const RoundedStrip* x, float* out) {
+  Vec totals[kRowsAtOnce] = {};
+  const uint8_t* fetched = row + kFetchDistance;
   const auto add = [&](const IntVec* present) INLINED {
-    UNROLLED for (int i = 0; i < kStreams; ++i) {
-      const uint8_t* const from = row + i * apart * stride;
-      UNROLLED for (int line = 0; line < Format::kBytes; line += 64) __builtin_prefetch(from + kFetchDistance + line);
-      totals[i] = add_decoded(totals[i], Format{from}, x, present);
-    }
+    UNROLLED for (int line = 0; line < kRowsAtOnce * Format::kBytes; line += 64) __builtin_prefetch(fetched + line);
+    fetched += kRowsAtOnce * Format::kBytes;
+    UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) totals[i] =
+        add_decoded(totals[i], Format{row + i * stride}, x, present);
   };
   for (; values >= Format::kValues; values -= Format::kValues, row += Format::kBytes, x += Format::kStrips)
     add(nullptr);
@@ -106,17 +112,17 @@ INLINE void dots_of_rows(const uint8_t* row, int64_t stride, int64_t apart, int6
     const IntVec present = first_lanes(values / kGroupLength * 4);
     if (values > 0) add(&present);
   }
-  UNROLLED for (int i = 0; i < kStreams; ++i) out[i * apart] = sum_lanes(totals[i]);
+  UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) out[i] = sum_lanes(totals[i]);
 }
 
-// Calls body(decoder, index) along a row, and reads nothing past its end.
+// Calls body(decoder, index) along a row. Without room after it, its last strip is copied and filled up with zeros.
 template <class Format>
-INLINE void for_each_decoder(const uint8_t* row, int64_t values, auto body) {
+INLINE void for_each_decoder(const uint8_t* row, int64_t values, bool has_room, auto body) {
   uint8_t padded[Format::kBytes];
   for (int64_t i = 0; i * Format::kValues < values; ++i) {
     const uint8_t* from = row + i * Format::kBytes;
-    if (const int64_t rest = values - i * Format::kValues;
-        Format::kValues > Format::kBlockLength && rest < Format::kValues) {
+    const int64_t rest = values - i * Format::kValues;
+    if (Format::kValues > Format::kBlockLength && rest < Format::kValues && !has_room) {
       __builtin_memset(padded, 0, sizeof padded);
       for (int block = 0; block < rest / kGroupLength; ++block)
         __builtin_memcpy(padded + block * Format::kBlockBytes, from + block * Format::kBlockBytes, Format::kBlockBytes);
@@ -128,16 +134,14 @@ INLINE void for_each_decoder(const uint8_t* row, int64_t values, auto body) {
 
 template <class Format>
 void dots(const BlockRows& blocks, const std::byte* rounded, float* out) {
-  constexpr int kStreams = 2;
   const auto* x = reinterpret_cast<const RoundedStrip*>(rounded);
-  const auto [data, rows, stride, values] = blocks;
-  const int64_t overrun = -values % Format::kValues == 0 ? 0 : (Format::kBytes + stride - 1) / stride;
-  const int64_t part = rows > overrun ? (rows - overrun) / kStreams : 0;
-  for (int64_t row = 0; row < part; ++row)
-    dots_of_rows<Format, kStreams>(data + row * stride, stride, part, values, x, out + row);
-  for (int64_t row = part * kStreams; row < rows; ++row) {
+  const int64_t stride = blocks.stride, values = blocks.values, end = blocks.rows - rows_without_room<Format>(blocks);
+  int64_t row = 0;
+  for (; row + kRowsAtOnce <= end; row += kRowsAtOnce)
+    dots_of_rows<Format>(blocks.data + row * stride, stride, values, x, out + row);
+  for (; row < blocks.rows; ++row) {
     Vec total{};
-    for_each_decoder<Format>(data + row * stride, values, [&](const Format& format, int64_t i) INLINED {
+    for_each_decoder<Format>(blocks.data + row * stride, values, false, [&](const Format& format, int64_t i) INLINED {
       total = add_decoded(total, format, x + i * Format::kStrips);
     });
     out[row] = sum_lanes(total);

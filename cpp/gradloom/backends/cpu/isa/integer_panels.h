@@ -17,8 +17,8 @@ struct UnpackedStrip {
 };
 
 template <class Format>
-[[gnu::noinline]] void unpack(const uint8_t* row, int64_t values, UnpackedStrip* out, int64_t step) {
-  for_each_decoder<Format>(row, values, [&](const Format& format, int64_t) INLINED {
+[[gnu::noinline]] void unpack(const uint8_t* row, int64_t values, bool has_room, UnpackedStrip* out, int64_t step) {
+  for_each_decoder<Format>(row, values, has_room, [&](const Format& format, int64_t) INLINED {
     unroll<Format::kStrips>([&]<int kStrip>() INLINED {
       const IntVec place = lane_numbers(Lanes()) & 3;
       out->codes[0] = add_to_bytes(format.template codes<kStrip, 0>(), -Format::kOffset);
@@ -50,12 +50,13 @@ template <class Format>
 
 template <class Format>
 void expand(const BlockRows& blocks, float* out, int64_t out_stride) {
+  const int64_t with_room = blocks.rows - rows_without_room<Format>(blocks);
   UnpackedStrip strips[kMostPanelDepth / kStripLength];
   for (int64_t row = 0; row < blocks.rows; ++row) {
     for (int64_t first = 0; first < blocks.values; first += kMostPanelDepth) {
       const int64_t count = smaller(blocks.values - first, kMostPanelDepth);
       unpack<Format>(blocks.data + row * blocks.stride + first / Format::kBlockLength * Format::kBlockBytes, count,
-                     strips, 1);
+                     row < with_room, strips, 1);
       expand_strips(strips, count, out + row * out_stride + first);
     }
   }
@@ -89,11 +90,12 @@ template <class Format>
 void pack_rows(const BlockRows& blocks, std::byte* panel) {
   // Codes with a bias start at 0. Centred, 32 of them fit a 16-bit sum.
   constexpr int kCentering = Format::kHasBias && !Format::kHasHalves ? 16 : 0;
+  const int64_t with_room = blocks.rows - rows_without_room<Format>(blocks);
   UnpackedStrip strips[kMostPanelDepth / kStripLength][kWidth];
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     for (int lane = 0; lane < kWidth; ++lane) {
       const int64_t row = smaller(vector * kWidth + lane, blocks.rows - 1);
-      unpack<Format>(blocks.data + row * blocks.stride, blocks.values, &strips[0][0] + lane, kWidth);
+      unpack<Format>(blocks.data + row * blocks.stride, blocks.values, row < with_room, &strips[0][0] + lane, kWidth);
     }
     for (int64_t strip = 0; strip * kStripLength < blocks.values; ++strip) {
       transpose_strips(strips[strip], Products<Format::kIsWide>::kOffset - kCentering, kCentering, vector,

@@ -5,6 +5,7 @@
 #include "gradloom/backends/cpu/gemm/macro_kernel.h"
 #include "gradloom/backends/cpu/isa/quantized_kernels.h"
 #include "gradloom/backends/cpu/primitives/primitives.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/core/quantized.h"
 
 namespace gradloom::cpu {
@@ -147,8 +148,10 @@ class IntegerPanelsJob final : public QuantizedProduct {
         panel_bytes_(depth_ / integers_.strip_length * integers_.panel_strip_bytes),
         rounding_tasks_(task_count(setting, static_cast<double>(m_ * k_) / 2)) {
     const int64_t unit = is_transposed_ ? std::lcm(integers_.nr, matrices_[0].format.block_length) : integers_.nr;
-    divide(setting, unit, integers_.mr, kMostTaskColumns);
     workspace_bytes = round_up(m_, integers_.mr) * groups_ * sizeof(RoundedGroup);
+    // If all of x stays in the cache anyway, small tasks let the threads finish together.
+    const bool is_cached = !is_transposed_ && workspace_bytes < core_cache_bytes() * 3 / 4;
+    divide(setting, unit, integers_.mr, is_cached ? unit : kMostTaskColumns);
     scratch_bytes =
         is_transposed_ ? widest_ / integers_.nr * panel_bytes_ + kGroupLength * widest_ * sizeof(float) : panel_bytes_;
   }
@@ -182,7 +185,7 @@ class IntegerPanelsJob final : public QuantizedProduct {
                    .panel = scratch,
                    .c_stride = matrix.columns,
                    .accumulates = depth.first > 0};
-    const auto columns_from = [&](int64_t first) { return Range{first, std::min(first + nr, task.columns.end)}; };
+    const auto columns_from = [&](int64_t first) { return Range{first, std::min(first + nr, matrix.columns)}; };
     if (is_transposed_) round_columns(frame, matrix, depth, task.columns, scratch);
     for (int64_t first = task.columns.first; first < task.columns.end; first += nr) {
       const Range columns = columns_from(first);
@@ -193,8 +196,10 @@ class IntegerPanelsJob final : public QuantizedProduct {
         args.next = is_last ? matrix.part(frame, next_depth, task.columns) : BlockRows{};
       } else {
         matrix.kernels.pack_rows(matrix.part(frame, columns, depth), scratch);
-        args.next =
-            matrix.part(frame, columns_from(is_last ? task.columns.first : columns.end), is_last ? next_depth : depth);
+        // After a task, its thread probably takes the next columns.
+        args.next = is_last && depth.end < k_ ? matrix.part(frame, columns_from(task.columns.first), next_depth)
+                                              : matrix.part(frame, columns_from(columns.end),
+                                                            is_last ? Range{0, std::min(depth_, k_)} : depth);
       }
       args.next_bytes = matrix.format.bytes_of(args.next.values);
       (is_transposed_ ? integers_.multiply_rounded_panel : matrix.kernels.multiply_panel)(args);
@@ -295,8 +300,9 @@ JobPtr dequantize_job(const KernelStep& step, const Setting& setting) {
   const int64_t length = format.block_length, bytes = format.block_bytes;
   return range_job(setting, element_count(step.shape()) / length, static_cast<double>(length) / 2,
                    [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
-                     expand({frame.operand<uint8_t>(0) + first * bytes, 1, 0, (end - first) * length},
-                            frame.operand(1) + first * length, 0);
+                     expand(
+                         {frame.operand<uint8_t>(0) + first * bytes, 1, (end - first) * bytes, (end - first) * length},
+                         frame.operand(1) + first * length, 0);
                    });
 }
 
