@@ -110,6 +110,21 @@ def test_derived_graphs_keep_the_budget():
             graph.run()
 
 
+def test_fit_takes_a_budget():
+    def trained(budget):
+        ctx = gl.Context(threads=1)
+        model = gl.nn.Sequential(*(layer for _ in range(8) for layer in (gl.nn.Linear(ctx, 16, 16), gl.nn.GELU())))
+        x = np.random.default_rng(0).standard_normal((300, 16))
+        data, options = gl.Dataset(x, x.argmax(1)), {"batch_size": 200, "physical_batch_size": 100}
+        gl.fit(ctx, model, data, gl.optim.AdamW(max_grad_norm=1), memory_budget=budget, **options)
+        return model.state_dict()
+
+    least = least_budget(trained)
+    expected = trained(None)
+    for name, values in trained(least * 3 // 2).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-6)
+
+
 def test_a_numpy_op_runs_once():
     calls = []
 

@@ -54,6 +54,14 @@ def test_ctrl_c_saves_and_the_run_resumes_to_the_same_bits(unbroken, path, ctrl_
     assert timeless(history) == timeless(unbroken[1])
 
 
+def test_a_checkpoint_with_another_identity_is_refused(unbroken, path):
+    train(checkpoint=path, steps=7, identity={"sizes": (1, 2)})
+    for other in ({"sizes": (1, 3)}, None):
+        with pytest.raises(ValueError, match=r"another run: its sizes is \[1, 2\], not"):
+            train(checkpoint=path, resume=True, identity=other)
+    assert_same_bits(train(checkpoint=path, resume=True, identity={"sizes": (1, 2)})[0], unbroken[0])
+
+
 def test_ctrl_c_without_a_checkpoint_stops_at_once(ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         train(callbacks=[After(2, ctrl_c), After(3, lambda progress: pytest.fail("another step ran"))])

@@ -8,7 +8,7 @@ import os
 import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,8 +30,9 @@ VERSION = 2
 class RunState:
     """All methods are collective."""
 
-    def __init__(self, stepper: Stepper, progress: Progress, seed: int | None) -> None:
+    def __init__(self, stepper: Stepper, progress: Progress, seed: int | None, identity: Mapping[str, object]) -> None:
         assert stepper.optimizer
+        self._identity = json.loads(json.dumps(dict(identity)))  # As a checkpoint gives it back.
         self._stepper, self._optimizer, self._progress, self._seed = stepper, stepper.optimizer, progress, seed
         self._world, context = stepper.batches.world, stepper.batches.context
         self.random = context._wrap(context._handle.random_state())
@@ -43,9 +44,9 @@ class RunState:
         if self._world.size == 1:
             return
         leaves = list(dict.fromkeys(self._tensors().values()))
-        recipes = self._world.gather(self._recipe() | {"model": [leaf.shape for leaf in leaves]})
+        recipes = self._world.gather(self._identity | self._recipe() | {"model": [leaf.shape for leaf in leaves]})
         for key, value in recipes[0].items():
-            if any(recipe[key] != value for recipe in recipes):
+            if any(recipe.get(key) != value for recipe in recipes):
                 raise ValueError(f"fit: all ranks need the same {key}, and theirs differ")
         for leaf in leaves:
             leaf.set(self._world.broadcast(leaf.numpy()))
@@ -63,6 +64,7 @@ class RunState:
             arrays |= {f"optimizer/{key}": value for key, value in self._optimizer.state_dict(_params(tensors)).items()}
             arrays |= {f"random/{rank}": state for rank, state in enumerate(random)}
             place = {
+                "identity": self._identity,
                 "recipe": self._recipe(),
                 "first_settings": self._first_settings,
                 "settings": self._optimizer._settings(),
@@ -153,6 +155,10 @@ class RunState:
         }
 
     def _check(self, tensors: dict[str, Tensor], place: dict[str, Any], arrays: dict[str, Array]) -> None:
+        identity = place.get("identity", {})
+        for key in self._identity | identity:
+            if identity.get(key) != self._identity.get(key):
+                raise ValueError(f"its {key} is {identity.get(key)}, not {self._identity.get(key)}")
         for key in sorted({key for key in arrays if key.startswith(("model/", "extra/"))} ^ tensors.keys()):
             name = key.partition("/")[2]
             raise ValueError(f"it lacks the tensor {name}" if key in tensors else f"the model has no tensor {name}")

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGINT, SIGTERM
@@ -53,6 +53,8 @@ def fit(
     debug: bool = False,
     resident: bool | None = None,
     distributed: bool = True,
+    memory_budget: int | None = None,
+    identity: Mapping[str, object] | None = None,
 ) -> History:
     """Trains `model` until `epochs` or `steps` is reached, or for one epoch, and returns each epoch's metrics.
 
@@ -65,6 +67,9 @@ def fit(
     goes on from it if it exists. A loss that is not finite raises FloatingPointError, which with `debug` names the
     first tensor with a NaN. `resident` keeps the data in the backend's memory, which is the default on CUDA. Under
     mpiexec the ranks share each batch, unless `distributed` is false.
+
+    `memory_budget` is that of `Graph.backward`. `identity` holds what else defines the run, as values for JSON: a
+    checkpoint with another is refused.
     """
     ranks = world(distributed)
     with ranks.failing_together():
@@ -81,7 +86,7 @@ def fit(
         if validation is not None and not isinstance(validation, Dataset):
             dataset, validation = dataset.split(validation, seed) if validation else (dataset, None)
         run = _Run(
-            Stepper(batches_of(dataset), model, loss, optimizer, debug),
+            Stepper(batches_of(dataset), model, loss, optimizer, debug, memory_budget),
             callbacks,
             shows_bar=progress,
             epochs=_at_least(0, "epochs", epochs) if epochs is not None else 1 if steps is None else math.inf,
@@ -90,6 +95,7 @@ def fit(
             schedule=schedule,
             checkpoint=None if checkpoint is None else Path(checkpoint),
             checkpoint_every=None if checkpoint_every is None else _at_least(1, "checkpoint_every", checkpoint_every),
+            identity=identity,
             validation=None if validation is None else Stepper(batches_of(validation), model, loss),
         )
         return run.train(resume)
@@ -128,6 +134,7 @@ class _Run:
     schedule: Callable[[int], float] | None = None
     checkpoint: Path | None = None
     checkpoint_every: int | None = None
+    identity: Mapping[str, object] | None = None
     validation: Stepper | None = None
 
     def __post_init__(self) -> None:
@@ -146,7 +153,7 @@ class _Run:
 
     def train(self, resume: bool) -> History:
         progress, batches = self._progress, self.stepper.batches
-        self._state = RunState(self.stepper, progress, self.seed)
+        self._state = RunState(self.stepper, progress, self.seed, self.identity or {})
         self._state.align_ranks()
         if resume and self.checkpoint:
             self._state.restore(self.checkpoint)

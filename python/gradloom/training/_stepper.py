@@ -28,6 +28,7 @@ class Trace:
 
     def __init__(self, stepper: Stepper, count: int, is_split: bool, watch: Watch) -> None:
         batches, self._optimizer, self._is_split, self.watch = stepper.batches, stepper.optimizer, is_split, watch
+        self._memory_budget = stepper.memory_budget
         context, start = batches.context, batches.context.zeros(())
         self.inputs = batches.tensors(count)
         self.loss, self.shares, sums = stepper.objective.measure(self.inputs, is_split, watch)
@@ -53,7 +54,7 @@ class Trace:
 
     @functools.cached_property
     def backward(self) -> Graph:
-        return self.forward.backward(self.minimized, accumulate=self._is_split)
+        return self.forward.backward(self.minimized, accumulate=self._is_split, memory_budget=self._memory_budget)
 
     @functools.cached_property
     def update(self) -> Graph:
@@ -65,8 +66,15 @@ class Stepper:
     """Without an optimizer it only measures. `totals` are the sums of all ranks as of the last `exchange`."""
 
     def __init__(
-        self, batches: Batches, model: Model, loss: Loss | None, optimizer: Optimizer | None = None, debug: bool = False
+        self,
+        batches: Batches,
+        model: Model,
+        loss: Loss | None,
+        optimizer: Optimizer | None = None,
+        debug: bool = False,
+        memory_budget: int | None = None,
     ) -> None:
+        self.memory_budget = memory_budget
         self.batches, self.model, self.optimizer, self._debug = batches, model, optimizer, debug
         self.objective = Objective(batches.context, model, loss, batches.dataset, optimizer is not None)
         self.totals: Sums = []
@@ -133,6 +141,8 @@ class Stepper:
         """Chooses each piece's graph. All that stays the same from batch to batch is done here."""
         parts = self.batches.pieces(size)
         is_split = self._world.size > 1 or len(parts) > 1
+        # A last batch of one piece would hold its gradients in the arena, and could exceed a budget that others met.
+        is_split |= self.memory_budget is not None and self.batches.piece_size < self._usual_size
         traces = [self._trace(part.stop - part.start, is_split) for part in parts]
         graphs = [trace.backward if self.optimizer and trace.trained else trace.forward for trace in traces]
         self._pieces = list(zip(traces, graphs, parts, strict=True))
@@ -154,9 +164,13 @@ class Stepper:
         if self._is_fused and params:
             self._pieces[-1] = traces[-1], traces[-1].update, parts[-1]
 
+    @property
+    def _usual_size(self) -> int:
+        return min(self.batches.size, len(self.batches.dataset))
+
     def _usual_trace(self) -> Trace:
         """Even a rank that gets no samples has to know the model."""
-        size = min(self.batches.size, len(self.batches.dataset))
+        size = self._usual_size
         count = min(self.batches.piece_size, -(-size // self._world.size))
         return self._trace(count, self._world.size > 1 or count < size)
 
