@@ -182,6 +182,6 @@ class Inference:
         return self.graphs[0].run(self.feeds)
 
 
-def build(workload: Workload, backend: str = "cpu", threads: int | None = None) -> Training | Inference:
-    ctx = gl.Context(backend, threads, fast_math=workload.fast_math)
+def build(workload: Workload, backend: str = "cpu", threads: int | None = None, **tuning: Any) -> Training | Inference:
+    ctx = gl.Context(backend, threads, fast_math=workload.fast_math, **tuning)
     return Training(workload, ctx) if workload.recipe else Inference(workload, ctx)

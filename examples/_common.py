@@ -104,16 +104,34 @@ fraction = _number(float, "a number from 0 to below 1", lambda value: 0 <= value
 
 
 def add_context_options(parser: argparse.ArgumentParser) -> None:
-    """--backend, --threads and --seed, for `open_context`."""
+    """--backend, --threads, --seed and the tuner's options, for `open_context`."""
     parser.add_argument("--backend", default="cpu", help="cpu (the default), reference, cuda or cuda:N")
     parser.add_argument("--threads", type=positive_int, metavar="N", help="CPU threads (default: the usable cores)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="seeds weights and shuffling (default: 0)")
+    parser.add_argument(
+        "--enable-tuner", action="store_true", help="time the ways to run each product, and use the best"
+    )
+    parser.add_argument(
+        "--tuner-mode",
+        type=str.lower,
+        choices=("rapid", "normal", "exhaustive"),
+        help="how long to search (default: normal)",
+    )
+    parser.add_argument(
+        "--tuner-file", type=Path, metavar="FILE", help="use the winners here; --enable-tuner adds to them"
+    )
 
 
 def open_context(args: argparse.Namespace, fast_math: bool = False) -> gl.Context:
     """Under MPI, plain "cuda" gives each rank on a host a GPU of its own."""
     backend = f"cuda:{gl.training.local_rank()}" if args.backend.lower() == "cuda" else args.backend
-    return gl.Context(backend, args.threads, args.seed, fast_math)
+    if args.tuner_mode and not args.enable_tuner:
+        note("--tuner-mode has no effect without --enable-tuner")
+    for name, value in vars(args).items():
+        if name != "tuner_file" and isinstance(value, Path):
+            check_distinct(args.tuner_file, value)
+    tune = (args.tuner_mode or "normal") if args.enable_tuner else None
+    return gl.Context(backend, args.threads, args.seed, fast_math, tune, args.tuner_file)
 
 
 def add_checkpoint_options(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ LAYERS = (
 )
 # The modules and folders of python/gradloom. "__init__" is the package itself.
 PYTHON_LAYERS = (
-    *("_version", "_core", "_arrays", "_mappings", "_quantized", "_launch", "_files", "_cuda"),
+    *("_version", "_core", "_arrays", "_mappings", "_quantized", "_launch", "_files", "_tuner", "_cuda"),
     *("_frontend", "_ops", "init", "optim", "_traces"),
     *("nn", "data", "_compile", "training", "llm", "onnx", "__init__", "_cli", "__main__"),
 )

@@ -1,5 +1,8 @@
 // The built-in backends, and the bridge to a backend that is written in Python.
 #include "gradloom/backends/cpu/cpu.h"
+#include "gradloom/backends/cpu/gemm/tuning.h"
+#include "gradloom/backends/cpu/runtime/machine.h"
+#include "gradloom/backends/cpu/runtime/task_log.h"
 #include "gradloom/backends/reference/reference.h"
 #include "gradloom/bindings/steps.h"
 
@@ -97,6 +100,33 @@ class PythonBackend final : public Backend, PythonPeer {
   Target target_;
 };
 
+void bind_tuning(py::module_& module) {
+  using namespace py::literals;
+  using cpu::Trial;
+  py::class_<Trial, std::shared_ptr<Trial>>(module, "Trial", "A product of the cpu backend, as the tuner sees it.")
+      .def_property_readonly("key", &Trial::key)
+      .def_property_readonly("multiply_adds", &Trial::multiply_adds)
+      .def("knobs", &Trial::knobs, "choice"_a)
+      .def("describe", &Trial::describe, "choice"_a)
+      .def("seconds", &Trial::seconds, "choices"_a, "repeats"_a, WithoutGil());
+  module.def("tuned_cpu_backend", [](int threads, bool fast_math, py::function search) {
+    return cpu::make_tuned_backend({threads, fast_math}, [search = hold(search)](std::shared_ptr<Trial> trial) {
+      const py::gil_scoped_acquire gil;
+      return call_python(*search, py::make_tuple(trial)).cast<cpu::Choice::Values>();
+    });
+  });
+  module.def("core_cache_bytes", cpu::core_cache_bytes);
+}
+
+// For each step that `work` runs: its label, its serial seconds, and the seconds of each task of each phase.
+auto log_tasks(const py::function& work) {
+  TaskLog log;
+  call_python(work, py::tuple());
+  std::vector<std::tuple<std::string, double, std::vector<std::vector<double>>>> rows;
+  for (const auto& [label, serial_seconds, phases] : log.finish()) rows.emplace_back(label, serial_seconds, phases);
+  return rows;
+}
+
 }  // namespace
 
 std::shared_ptr<Buffer> buffer_from_python(py::object buffer) {
@@ -116,6 +146,8 @@ void bind_backends(py::module_& module) {
   module.def("python_backend", [](py::object backend) -> std::shared_ptr<Backend> {
     return std::make_shared<PythonBackend>(std::move(backend));
   });
+  bind_tuning(module);
+  module.def("log_tasks", log_tasks);
   module.def("available_isas", available_isas);
   module.def("measure_fma_peak", measure_fma_peak, WithoutGil());
   module.def("default_isa", default_isa);

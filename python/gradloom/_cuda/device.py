@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core import KernelStep, MapStep
+from .._tuner import Tuner
 from .driver import Driver, Transfer
-from .jobs import FAULT, Lowering, power_of_two_from
+from .jobs import FAULT, Job, Lowering, power_of_two_from
 from .lower import INDEX_FAULTS, KERNELS, jobs_of
-from .products import suits_cublas
+from .products import product_jobs, suits_cublas
 from .schedule import Launch, schedule
+from .tuning import Trial
 
 Steps = Sequence[MapStep | KernelStep]
 
@@ -39,6 +41,7 @@ class Device:
     arena_slack = 32 << 20
     captures = True
     may_have_fault = False
+    tuner: Tuner | None = None
 
     def __init__(self, driver: Driver, fast_math: bool) -> None:
         self.driver, self.index, self.name = driver, driver.index, f"cuda:{driver.index}"
@@ -54,6 +57,13 @@ class Device:
 
     def prepare(self, setup: Steps, steps: Steps, addresses: list[int]) -> Executable:
         return Executable(self, setup, steps, addresses)
+
+    def tuned_jobs(self, step: MapStep | KernelStep, lowering: Lowering) -> list[Job]:
+        if not (self.tuner and isinstance(step, KernelStep) and KERNELS.get(step.op) is product_jobs):
+            return jobs_of(step, lowering)
+        trial = Trial(step, self.driver, self.tf32)
+        lowering.begin_step()
+        return product_jobs(step, lowering, trial.method(self.tuner(trial)))
 
     def allocate(self, size: int) -> Buffer:
         memory = self.driver.allocate(size)
@@ -101,7 +111,7 @@ class Executable:
         lowering = Lowering(device.driver.hardware, device.tf32)
         # Any subset of the setup may have to run again, so its jobs share no launches.
         self._setup = [[Launch([job]) for job in jobs_of(step, lowering)] for step in setup]
-        self._jobs = [jobs_of(step, lowering) for step in steps]
+        self._jobs = [device.tuned_jobs(step, lowering) for step in steps]
         self._scratch = device.scratch(lowering.scratch_bytes)
         self.rebind(addresses)
         self._launches = schedule([job for jobs in self._jobs for job in jobs], self._addresses)

@@ -156,6 +156,10 @@ class Driver:
             events = [cupy.cuda.Event(disable_timing=True) for _ in range(STAGING_SLOTS)]
         self._slots = itertools.cycle(enumerate(events, 1))  # Slot 0 is for downloads.
 
+    def model_name(self) -> str:
+        name = runtime.getDeviceProperties(self.index)["name"].decode(errors="replace")
+        return f"{name}, sm_{self.hardware.capability}, {self.hardware.multiprocessors} multiprocessors"
+
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         """Locks the driver and makes its GPU the thread's current one. Selecting a GPU opens a CUDA context on it, so
@@ -216,6 +220,11 @@ class Driver:
     def wait(self) -> None:
         """For all work so far. It takes no lock, so that a finalizer may call it."""
         self._stream.synchronize()
+
+    def load(self, launches: Sequence[Launch]) -> None:
+        """Compiles the kernels that are new, side by side."""
+        with self._current():
+            self._load(launches)
 
     def _load(self, launches: Sequence[Launch]) -> None:
         waiting = [launch for launch in launches if launch.function is None and launch.jobs[0].function != "cublas"]
@@ -279,12 +288,24 @@ class Driver:
 
     def time(self, groups: Sequence[Sequence[Launch]], addresses: Sequence[int]) -> list[float]:
         """The seconds that each group of launches takes."""
+        self.load([launch for launches in groups for launch in launches])
+
+        def issue(launches: Sequence[Launch]) -> None:
+            for launch in launches:
+                self._issue(launch, addresses, self._stream.ptr)
+
+        return self._time_each(groups, issue)
+
+    def time_graphs(self, graphs: Sequence[Any]) -> list[float]:
+        """One more goes first, so that the GPU is busy while the host submits the others."""
+        return self._time_each([graphs[-1], *graphs], lambda graph: graph.launch(self._stream))[1:]
+
+    def _time_each(self, works: Sequence[Any], submit: Callable[[Any], None]) -> list[float]:
         with self._current():
-            self._load([launch for launches in groups for launch in launches])
-            events = [cupy.cuda.Event() for _ in range(len(groups) + 1)]
-            for launches, end in zip([(), *groups], events, strict=True):
-                for launch in launches:
-                    self._issue(launch, addresses, self._stream.ptr)
+            events = [cupy.cuda.Event() for _ in range(len(works) + 1)]
+            events[0].record(self._stream)
+            for work, end in zip(works, events[1:], strict=True):
+                submit(work)
                 end.record(self._stream)
             self._stream.synchronize()
             return [cupy.cuda.get_elapsed_time(start, end) / 1000 for start, end in itertools.pairwise(events)]

@@ -17,6 +17,8 @@ CUBLAS_LEAST_SIDE = 32
 # A direct product is split along k until a thread has this many terms, or there are this many threads.
 DIRECT_DEPTH, DIRECT_THREADS = 64, 1 << 19
 
+Method = Tiling | str  # Or "cublas", or "direct" for a thread to each result.
+
 
 class ImplicitGemm(NamedTuple):
     """The strings are C expressions over `batch`, `k`, and a row or column `i` of that batch: for the operands'
@@ -38,14 +40,16 @@ def _batch_stride(operand: Operand) -> int | None:
     return stride if is_even and stride >= 0 else None
 
 
-def suits_cublas(step: KernelStep) -> bool:
-    if step.op != "matmul":
-        return False
+def _cublas_can_run(step: KernelStep) -> bool:
     a, b = step.inputs
-    sides = (*a.shape[-2:], b.shape[-1])
-    is_large = a.count * b.shape[-1] >= CUBLAS_LEAST_PRODUCTS and min(sides) >= CUBLAS_LEAST_SIDE
-    fits = max(*sides, *a.strides[-2:], *b.strides[-2:], math.prod(a.shape[:-2])) < 2**31
-    return is_large and fits and _batch_stride(a) is not None and _batch_stride(b) is not None
+    fits = max(*a.shape[-2:], b.shape[-1], *a.strides[-2:], *b.strides[-2:], math.prod(a.shape[:-2])) < 2**31
+    return step.op == "matmul" and fits and _batch_stride(a) is not None and _batch_stride(b) is not None
+
+
+def suits_cublas(step: KernelStep) -> bool:
+    a, b = step.inputs
+    is_large = a.count * b.shape[-1] >= CUBLAS_LEAST_PRODUCTS and min(*a.shape[-2:], b.shape[-1]) >= CUBLAS_LEAST_SIDE
+    return is_large and _cublas_can_run(step)
 
 
 def _column_major(operand: Operand) -> tuple[bool, int]:
@@ -147,22 +151,33 @@ def implicit_gemm(step: KernelStep) -> tuple[Job, Problem, int]:
     return job, problem, columns
 
 
-def product_jobs(step: KernelStep, lowering: Lowering, tiles: Tiling | None = None) -> list[Job]:
-    """`tiles` overrides every choice."""
-    if not tiles and step.epilogue is None and suits_cublas(step):
-        return [cublas_job(step, lowering.tf32)]
+def kernels_for(step: KernelStep, problem: Problem) -> list[str]:
+    """Those that are worth trying, and first the one that is likely to be fastest."""
+    kernels = ["tiles"]
+    if step.epilogue is None and _cublas_can_run(step):
+        kernels.insert(not suits_cublas(step), "cublas")
+    if problem.n < 16:
+        is_narrow = problem.batches > 1 and problem.n < 4 and (step.op != "matmul" or problem.k <= DIRECT_DEPTH)
+        kernels.insert(0 if is_narrow else len(kernels), "direct")
+    return kernels
+
+
+def product_jobs(step: KernelStep, lowering: Lowering, method: Method | None = None) -> list[Job]:
+    """`method` overrides the cost model."""
     job, problem, columns = implicit_gemm(step)
+    method = method or kernels_for(step, problem)[0]
+    if method == "cublas":
+        return [cublas_job(step, lowering.tf32)]
     rows = step.outputs[0].count // columns
     epilogue = step.epilogue or _storing(step.outputs[0].viewed((rows, columns)))
     sides = epilogue.inputs, epilogue.outputs  # Each operand gets a first axis, for the split of k.
     epilogue = epilogue.over(*([it.viewed((1, *it.shape), (0, *it.strides)) for it in side] for side in sides))
-    is_narrow = problem.batches > 1 and problem.n < 4 and (step.op != "matmul" or problem.k <= DIRECT_DEPTH)
-    if is_narrow and not tiles:
+    if method == "direct":
         splits, width = min(ceil_div(problem.k, DIRECT_DEPTH), ceil_div(DIRECT_THREADS, rows * columns)), 1
         job.function, job.blocks = "direct_product", blocks_for(splits * rows * columns)
         job.constants |= {"splits": splits, "depth": ceil_div(problem.k, splits)}
     else:
-        tiles = tiles or tiling.choose(problem, lowering.hardware, lowering.tf32)
+        tiles = method if isinstance(method, Tiling) else tiling.choose(problem, lowering.hardware, lowering.tf32)
         job.function = "tiled_product<WarpSums>" if tiles.uses_tensor_cores else "tiled_product<ThreadSums>"
         job.blocks, job.shared_bytes, job.runs_alone = tiles.blocks(problem), tiles.shared_bytes(problem), True
         job.constants |= tiles._asdict()

@@ -1,4 +1,4 @@
-"""Chooses how a product is cut into blocks. The choice follows from the sizes alone, so results repeat exactly."""
+"""Chooses how a product is cut into blocks. The choice follows from the sizes alone, unless the tuner overrules it."""
 
 from __future__ import annotations
 
@@ -44,6 +44,10 @@ class Tiling(NamedTuple):
     def teams(self) -> int:
         owners = THREADS // 32 if self.uses_tensor_cores else THREADS
         return owners * self.part_m * self.part_n // (self.tile_m * self.tile_n)
+
+    @property
+    def shape_name(self) -> str:
+        return f"{self.tile_m}x{self.tile_n} in parts of {self.part_m}x{self.part_n}"
 
     def blocks(self, problem: Problem) -> int:
         return problem.batches * ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n) * self.splits
@@ -129,5 +133,9 @@ def estimated_time(problem: Problem, tiling: Tiling, hardware: Hardware) -> floa
 
 
 @functools.cache
+def ranked(problem: Problem, hardware: Hardware, tf32: bool) -> list[Tiling]:
+    return sorted(candidates(problem, hardware, tf32), key=lambda tiling: estimated_time(problem, tiling, hardware))
+
+
 def choose(problem: Problem, hardware: Hardware, tf32: bool) -> Tiling:
-    return min(candidates(problem, hardware, tf32), key=lambda tiling: estimated_time(problem, tiling, hardware))
+    return ranked(problem, hardware, tf32)[0]

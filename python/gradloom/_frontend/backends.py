@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any
 
@@ -9,6 +10,8 @@ from .. import _core
 from .._launch import share_of_cores
 
 MAX_THREADS = 1024
+
+TunerFile = str | os.PathLike[str] | None
 
 
 def canonical_name(name: str) -> str:
@@ -29,13 +32,25 @@ def thread_count(threads: int | None) -> int:
     return threads
 
 
-def open_backend(name: str, threads: int, fast_math: bool) -> tuple[_core.Backend, Any]:
+def open_backend(
+    name: str, threads: int, fast_math: bool, tune: str | None, tuner_file: TunerFile
+) -> tuple[_core.Backend, Any]:
     """The backend, and the Python object behind it if it is not in the core."""
-    if name in ("cpu", "reference"):
-        return _core.cpu_backend(threads, fast_math) if name == "cpu" else _core.reference_backend(), None
+    if has_tuner := tune is not None or tuner_file is not None:
+        from .._tuner import Tuner, cpu_name
+    if name == "reference":
+        if has_tuner:
+            Tuner("", tune, tuner_file)  # It only checks the arguments.
+        return _core.reference_backend(), None
+    if name == "cpu" and has_tuner:
+        return _core.tuned_cpu_backend(threads, fast_math, Tuner(cpu_name(threads, fast_math), tune, tuner_file)), None
+    if name == "cpu":
+        return _core.cpu_backend(threads, fast_math), None
     from .._cuda import device, driver
 
     gpu = device.Device(driver.open_driver(int(name.partition(":")[2])), fast_math)
+    if has_tuner:
+        gpu.tuner = Tuner(gpu.driver.model_name() + ", TF32" * gpu.tf32, tune, tuner_file)
     return _core.python_backend(gpu), gpu
 
 

@@ -455,17 +455,25 @@ class Context:
     """Owns a backend, its memory, the named tensors and the random state. It grows as needed.
 
     `threads` defaults to the cores that this process may use. `fast_math` allows Winograd convolution and TF32.
+    `tune`, which is "rapid", "normal" or "exhaustive", times the ways to run each product when a graph first runs.
+    `tuner_file` keeps the winners, and applies them with or without `tune`.
     """
 
     @blames_arguments
     def __init__(
-        self, backend: str = "cpu", threads: int | None = None, seed: int = 0, fast_math: bool = False
+        self,
+        backend: str = "cpu",
+        threads: int | None = None,
+        seed: int = 0,
+        fast_math: bool = False,
+        tune: str | None = None,
+        tuner_file: backends.TunerFile = None,
     ) -> None:
         self._backend = backends.canonical_name(backend)
         self._threads = backends.thread_count(threads)
         self._seed = int(seed) if isinstance(seed, int | np.integer) else _core.integer(seed)
         self._fast_math = bool(fast_math)
-        core, self._device = backends.open_backend(self._backend, self._threads, self._fast_math)
+        core, self._device = backends.open_backend(self._backend, self._threads, self._fast_math, tune, tuner_file)
         self._handle = _core.Context(core, self._seed % 2**64)
         # One Python object per node, so that tensors work as keys and with `is`.
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

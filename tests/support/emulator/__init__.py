@@ -100,6 +100,7 @@ class EmulatedGpu:
             getDevice=lambda: self.selection.device or 0,
             setDevice=self._set_device,
             deviceGetAttribute=lambda attrib, device: ATTRIBUTES[attrib],
+            getDeviceProperties=lambda device: {"name": b"Emulated GPU"},
             memGetInfo=lambda: (MEMORY, MEMORY),
             hostAlloc=self._host_alloc,
             memcpyAsync=streams.memcpy_async,

@@ -5,6 +5,7 @@
 
 #include "gradloom/backends/cpu/gemm/gemm.h"
 #include "gradloom/backends/cpu/gemm/offsets.h"
+#include "gradloom/backends/cpu/gemm/tuning.h"
 #include "gradloom/backends/cpu/kernel_table.h"
 #include "gradloom/backends/cpu/runtime/executable.h"
 #include "gradloom/backends/cpu/runtime/machine.h"
@@ -45,13 +46,17 @@ class CpuBuffer final : public HostBuffer {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const Setting& setting)
+  CpuBackend(const Setting& setting, Search search)
       : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
+    if (search) tuner_ = std::make_unique<Tuner>(std::move(search), setting, pool_);
     target_.has_kernel = has_kernel;
     target_.takes_narrow_inputs = [this](const KernelStep& step) { return takes_narrow_inputs(step, setting_); };
     target_.takes_epilogue = [this](const KernelStep& step) { return takes_epilogue(step, setting_); };
     target_.replaceable_input = replaceable_input;
-    target_.packed_form = [this](const KernelStep& step) { return packed_form(step, setting_); };
+    target_.packed_form = [this](const KernelStep& step) {
+      const std::optional<PackedForm> form = packed_form(step, setting_);
+      return form && tuner_ ? packed_form(step, tuner_->for_packing(step)) : form;
+    };
     target_.threads = setting.threads;
     target_.cache_bytes = core_cache_bytes();
   }
@@ -60,12 +65,13 @@ class CpuBackend final : public Backend {
   const Target& target() const override { return target_; }
   std::shared_ptr<Buffer> allocate(int64_t bytes) override { return std::make_shared<CpuBuffer>(bytes, pool_); }
   std::unique_ptr<Executable> prepare(const Plan& plan) override {
-    return make_executable(plan, setting_, pool_, memory_);
+    return make_executable(plan, setting_, pool_, memory_, tuner_.get());
   }
 
  private:
   Setting setting_;
   std::shared_ptr<ThreadPool> pool_;
+  std::unique_ptr<Tuner> tuner_;
   // For the jobs' workspace and scratch.
   std::shared_ptr<SharedMemory> memory_ =
       std::make_shared<SharedMemory>([](int64_t bytes) { return std::make_shared<HostBuffer>(bytes); });
@@ -78,13 +84,16 @@ int checked_threads(int threads) {
 }
 
 }  // namespace
+
+std::shared_ptr<Backend> make_tuned_backend(const CpuOptions& options, Search search) {
+  const Setting setting{kernels_named(options.isa.empty() ? default_isa() : options.isa),
+                        checked_threads(options.threads), options.fast_math, std::make_shared<OffsetTables>()};
+  return std::make_shared<CpuBackend>(setting, std::move(search));
+}
+
 }  // namespace cpu
 
-std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
-  const cpu::Kernels& kernels = cpu::kernels_named(options.isa.empty() ? default_isa() : options.isa);
-  return std::make_shared<cpu::CpuBackend>(cpu::Setting{kernels, cpu::checked_threads(options.threads),
-                                                        options.fast_math, std::make_shared<cpu::OffsetTables>()});
-}
+std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options) { return cpu::make_tuned_backend(options, {}); }
 
 double measure_fma_peak(int threads) {
   const cpu::Kernels& kernels = cpu::kernels_named(default_isa());

@@ -1,5 +1,5 @@
 // The times in this file are rough models, in cycles. Blocking and sharding set the order of a product's sums, so a
-// change to any constant can change the last bits of results.
+// change to any constant can change the last bits of results. Each `pick` is a decision that the tuner may overrule.
 #include "gradloom/backends/cpu/gemm/config.h"
 
 #include <cmath>
@@ -27,13 +27,43 @@ int64_t even_block(int64_t total, int64_t limit, int64_t unit) {
   return round_up(ceil_div(total, ceil_div(total, std::max(limit, unit))), unit);
 }
 
+// For the tuner, from one task in all to many for each thread.
+int64_t pick_tasks(const Setting& setting, int64_t modelled) {
+  const int64_t each = setting.threads;
+  if (each == 1) return modelled;
+  return setting.choice.pick("tasks", modelled, {1, each / 2, each, 2 * each, 4 * each, 8 * each, 16 * each});
+}
+
+int64_t pick_shards(const Setting& setting, std::string_view name, int64_t modelled, int64_t most) {
+  if (setting.threads == 1) return modelled;
+  Ints options;
+  for (int64_t shards = 1; shards <= most; shards *= 2) options.push_back(shards);
+  if (setting.threads <= most) options.push_back(setting.threads);
+  return setting.choice.pick(name, modelled, options);
+}
+
 // As few panels as can cover N, and those as narrow as can be.
-Tile choose_tile(const GemmProblem& problem, const Kernels& preferred) {
+Tile modelled_tile(const GemmProblem& problem, const Kernels& preferred) {
   constexpr int64_t kChannelwiseMR = 7;  // The most rows that the channelwise kernel takes at once.
   const Kernels& kernels = problem.n <= preferred.width / 2 ? narrower(preferred) : preferred;
   const int64_t needed = ceil_div(problem.n, kernels.width),
                 vectors = ceil_div(needed, ceil_div(needed, kernels.tile_vectors));
   return {&kernels, problem.is_channelwise ? kChannelwiseMR : kernels.mr[vectors - 1], vectors * kernels.width};
+}
+
+Tile choose_tile(const GemmProblem& problem, const Setting& setting) {
+  const Tile modelled = modelled_tile(problem, setting.kernels);
+  if (problem.is_channelwise) return modelled;
+  const Kernels &wide = setting.kernels, &narrow = narrower(wide);
+  Ints widths;
+  for (int64_t vectors = 1; vectors <= std::min<int64_t>(wide.tile_vectors, ceil_div(problem.n, wide.width)); ++vectors)
+    widths.push_back(vectors * wide.width);
+  // Where an odd number of half vectors covers N.
+  const int64_t halves = ceil_div(problem.n, narrow.width);
+  if (halves <= narrow.tile_vectors) widths.push_back(halves * narrow.width);
+  const int64_t nr = setting.choice.pick("nr", modelled.nr, widths);
+  const Kernels& kernels = nr % wide.width == 0 ? wide : narrow;
+  return nr == modelled.nr ? modelled : Tile{&kernels, kernels.mr[nr / kernels.width - 1], nr};
 }
 
 class BlockedChooser {
@@ -44,11 +74,17 @@ class BlockedChooser {
     is_large_ = is_large();
     if (is_large_ && config_.b_source == BSource::PackedPerBlock) {
       is_large_ = panels_ * tile.nr * problem.k() <= kMostSharedFloats;
-      if (is_large_) config_.b_source = BSource::PackedTogether;
+    }
+    if (config_.b_source == BSource::PackedPerBlock && problem.count() == 1) {
+      const bool fits = panels_ * tile.nr * problem.k() <= 4 * kMostSharedFloats;
+      const bool shares = fits && setting.choice.pick("share_b", is_large_, {0, 1});
+      if (shares) config_.b_source = BSource::PackedTogether;
+      is_large_ = is_large_ && shares;
     }
     if (is_large_) shard_finely();
     is_large_ = is_large_ && config_.m_shards * config_.n_shards >= 2 * setting.threads;
     if (!is_large_) shard_by_model();
+    reshard();
     size_blocks();
   }
 
@@ -149,6 +185,26 @@ class BlockedChooser {
     }
   }
 
+  // The tuner sets the number of tasks and the shards of N and K. M takes what is left.
+  void reshard() {
+    constexpr int64_t kLeastKPerShard = 32;
+    const int64_t tiles = ceil_div(problem_.m(), tile_.mr), gemms = problem_.count(),
+                  modelled = config_.m_shards * config_.n_shards * config_.k_shards;
+    const bool may_shard_k = !problem_.has_epilogue && gemms == 1;
+    const int64_t tasks = pick_tasks(setting_, modelled),
+                  most_k = may_shard_k ? std::min(problem_.k() / kLeastKPerShard, setting_.threads) : 1;
+    const int64_t k_shards = pick_shards(setting_, "k_shards", std::min(config_.k_shards, tasks), most_k),
+                  rest = ceil_div(tasks, k_shards);
+    const bool grows_n = config_.m_shards == 1 && config_.n_shards > 1;
+    const int64_t n_shards = pick_shards(
+        setting_, "n_shards", std::min({grows_n ? rest : config_.n_shards, rest, panels_}), std::min(panels_, rest));
+    if (tasks == modelled && n_shards == config_.n_shards && k_shards == config_.k_shards) return;
+    config_.m_shards = std::min(ceil_div(rest, n_shards), tiles);
+    config_.n_shards = n_shards;
+    config_.k_shards = k_shards;
+    config_.is_serial = gemms * config_.m_shards * n_shards * k_shards == 1;
+  }
+
   bool a_lies_across_lines() const { return std::abs(problem_.parts[0].a_columns.inner_stride()) >= kLineFloats; }
 
   // Copying a pays where many panels reuse the copy, and sooner if it would be read across its cache lines.
@@ -156,8 +212,11 @@ class BlockedChooser {
     constexpr int64_t kLeastPanels = 12, kLeastK = 128, kLeastPanelsAcrossLines = 4;
     const GemmProblem::Part& part = problem_.parts[0];
     if (problem_.is_channelwise) return false;
-    if (part.a_columns.is_grouped()) return panels >= kLeastPanels && problem_.k() >= kLeastK;
-    return part.a_rows.inner_stride() == 1 && a_lies_across_lines() && panels >= kLeastPanelsAcrossLines;
+    const bool is_grouped = part.a_columns.is_grouped();
+    if (!is_grouped && part.a_rows.inner_stride() != 1) return false;
+    const bool pays = is_grouped ? panels >= kLeastPanels && problem_.k() >= kLeastK
+                                 : a_lies_across_lines() && panels >= kLeastPanelsAcrossLines;
+    return setting_.choice.pick("pack_a", pays, {0, 1});
   }
 
   // Deep blocks revisit c least; but shallow ones are better for an a that lies across its cache lines, and for a b
@@ -205,9 +264,10 @@ class BlockedChooser {
     const int64_t m = ceil_div(ceil_div(problem_.m(), tile_.mr), config_.m_shards) * tile_.mr,
                   n = ceil_div(panels_, config_.n_shards) * tile_.nr, k = config_.k_per_shard(problem_);
     const bool buffers_sums = !problem_.register_epilogue;
-    config_.kc = even_block(k, kc_limit(m), kKcUnit);
-    int64_t most_rows = mc_limit(m, n, k);
-    const int64_t most_columns = nc_limit(n, k, m <= most_rows);
+    const Choice& choice = setting_.choice;
+    config_.kc = even_block(k, choice.pick("kc", kc_limit(m), {32, 64, 128, 192, 256, 384, 512, 1024, 2048}), kKcUnit);
+    int64_t most_rows = choice.pick("mc", mc_limit(m, n, k), {24, 48, 96, 144, 240, 480, 960});
+    const int64_t most_columns = choice.pick("nc", nc_limit(n, k, m <= most_rows), {64, 128, 256, 512, 1024, 4096});
     if (buffers_sums && k <= kShallowK) most_rows = std::min(most_rows, kPanelFloats / std::min(most_columns, n));
     config_.nc = even_block(n, most_columns, tile_.nr);
     config_.mc = even_block(m, most_rows, tile_.mr);
@@ -245,16 +305,20 @@ std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Sett
   const bool is_transposed = problem.n < problem.m();
   const auto [m, n, k, a, b] = MatrixPair(problem, is_transposed);
   if (m > kMostRows || k > kMostK || a.type.is_narrow()) return std::nullopt;
-  const bool takes_dots = a.column_stride == 1 && b.row_stride == 1 && k >= kLeastLengthPerRow * m;
+  const bool allows_dots = a.column_stride == 1 && b.row_stride == 1,
+             allows_rows = b.column_stride == 1 && (!is_transposed || m == 1);
+  if (!allows_dots && !allows_rows) return std::nullopt;
+  const bool dots_pay = allows_dots && k >= kLeastLengthPerRow * m;
   // Two passes over a narrow b read no more than one over float32.
-  const bool takes_rows = (m <= kMostStreamingRows || b.type.is_narrow()) && b.column_stride == 1 &&
-                          (!is_transposed || m == 1) && n >= kLeastLengthPerRow * m;
-  if (!takes_dots && !takes_rows) return std::nullopt;
+  const bool rows_pay = allows_rows && (m <= kMostStreamingRows || b.type.is_narrow()) && n >= kLeastLengthPerRow * m;
+  if (!setting.choice.pick("skinny", dots_pay || rows_pay, {0, 1})) return std::nullopt;
+  const bool takes_dots = dots_pay || !allows_rows;
 
   const int64_t gemms = problem.count(),
-                tasks = task_count(setting, real(gemms * n * k) * (kCyclesToReadB + real(m) / kProductsPerCycle));
+                modelled = task_count(setting, real(gemms * n * k) * (kCyclesToReadB + real(m) / kProductsPerCycle)),
+                tasks = pick_tasks(setting, modelled);
   // Long rows are read fastest, so a matrix is cut no finer than the threads require.
-  const int64_t blocks = std::max(ceil_div(std::min(tasks, setting.threads), gemms),
+  const int64_t blocks = std::max(ceil_div(tasks == modelled ? std::min(tasks, setting.threads) : tasks, gemms),
                                   ceil_div(n, kMostSkinnySums / m / kMaxWidth * kMaxWidth));
   const int64_t nc = round_up(ceil_div(n, round_up(blocks, blocks > setting.threads ? setting.threads : 1)), kMaxWidth);
   return SkinnyConfig{takes_dots ? SkinnyConfig::Kernel::ByDots : SkinnyConfig::Kernel::ByRows, is_transposed, nc,
@@ -278,14 +342,16 @@ std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const 
   };
   WinogradConfig config{cost(4) < cost(2) ? 4 : 2};
   if (cost(config.side) * 5 >= cost(1) * kMostFifthsOfDirect) return std::nullopt;
+  if ((config.side = setting.choice.pick("winograd", config.side, {0, 2, 4})) == 0) return std::nullopt;
 
   const int64_t tiles = config.tiles(conv.images.batch, conv), threads = setting.threads,
                 tile_bytes = byte_size(DType::Float32, config.points() * staggered(conv.images.channels));
-  config.m_shards =
-      ceil_div(tiles, std::clamp(core_cache_bytes() / 2 / tile_bytes, kLeastTilesPerShard, kMostTilesPerShard));
+  const int64_t fitting = std::clamp(core_cache_bytes() / 2 / tile_bytes, kLeastTilesPerShard, kMostTilesPerShard);
+  config.m_shards = ceil_div(tiles, setting.choice.pick("mc", fitting, {12, 18, 25, 36, 50, 72, 100, 200}));
   if (config.m_shards > threads) config.m_shards = std::min(round_up(config.m_shards, threads), tiles);
+  const int64_t panels = choose_tile(problem, setting).panels(problem.n);
   config.n_shards =
-      std::min(choose_tile(problem, setting.kernels).panels(problem.n), threads / std::gcd(config.m_shards, threads));
+      pick_shards(setting, "n_shards", std::min(panels, threads / std::gcd(config.m_shards, threads)), panels);
   return config;
 }
 
@@ -335,9 +401,24 @@ int64_t BlockedConfig::k_per_shard(const GemmProblem& problem) const {
   return most;
 }
 
+std::string ProductConfig::describe() const {
+  if (const auto* skinny = std::get_if<SkinnyConfig>(&algorithm)) {
+    return text("skinny by ", skinny->kernel == SkinnyConfig::Kernel::ByDots ? "dots" : "rows", ", nc ", skinny->nc,
+                ", tasks ", skinny->tasks);
+  }
+  if (const auto* winograd = std::get_if<WinogradConfig>(&algorithm)) {
+    return text("winograd ", winograd->side, ", tile ", tile.mr, "x", tile.nr, ", shards ", winograd->m_shards, "x",
+                winograd->n_shards);
+  }
+  const auto& it = std::get<BlockedConfig>(algorithm);
+  return text("tile ", tile.mr, "x", tile.nr, ", block ", it.mc, "x", it.nc, "x", it.kc, ", shards ", it.m_shards, "x",
+              it.n_shards, "x", it.k_shards, it.packs_a ? ", packs a" : "",
+              it.b_source == BSource::PackedTogether ? ", shares b" : "");
+}
+
 ProductConfig choose_config(const GemmProblem& problem, const Setting& setting) {
-  const Tile tile = choose_tile(problem, setting.kernels);
-  if (const auto winograd = choose_winograd(problem, setting); winograd && problem.b_is_packed)
+  const Tile tile = choose_tile(problem, setting);
+  if (const auto winograd = problem.b_is_packed ? choose_winograd(problem, setting) : std::nullopt)
     return {tile, *winograd};
   if (const auto skinny = choose_skinny(problem, setting)) return {tile, *skinny};
   return {tile, BlockedChooser(problem, tile, setting).config(), choose_sparse(problem, setting)};
@@ -369,7 +450,7 @@ bool should_take_epilogue(const GemmProblem& problem, const Setting& setting, bo
     GemmProblem bare = problem;
     bare.has_epilogue = false;
     // If the threads shard K, none of them holds a finished sum.
-    if (BlockedChooser(bare, choose_tile(bare, setting.kernels), setting).config().k_shards > 1) return false;
+    if (BlockedChooser(bare, choose_tile(bare, setting), setting).config().k_shards > 1) return false;
   }
   return problem.register_epilogue || (problem.parts.size() == 1 && problem.parts[0].c_rows.stride() &&
                                        !problem.is_grouped && !problem.is_channelwise);

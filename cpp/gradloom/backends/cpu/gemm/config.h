@@ -70,6 +70,9 @@ struct ProductConfig {
   std::variant<BlockedConfig, SkinnyConfig, WinogradConfig> algorithm;
   // Each run samples the operands, and takes the cheapest of these ways instead if its cost is below 1.
   std::vector<SparseConfig> sparse{};
+
+  // The tuner takes configs with the same text for the same.
+  std::string describe() const;
 };
 
 ProductConfig choose_config(const GemmProblem& problem, const Setting& setting);

@@ -54,6 +54,12 @@ int replaceable_input(const KernelStep& product) {
   return epilogue && epilogue->addend >= 0 ? epilogue->addend - EpilogueOperands::kFirst : -1;
 }
 
+int64_t packed_bytes(const GemmProblem& problem, const ProductConfig& config, const Setting& setting) {
+  const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm);
+  const int64_t bytes = byte_size(DType::Float32, BPacker(problem, config.tile, setting).floats());
+  return winograd ? bytes / 9 * winograd->points() : bytes;
+}
+
 // Apart from Winograd's side, nothing in the form depends on M, so graphs of all batch sizes share one packed copy.
 std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& setting) {
   const GemmProblem problem(product);
@@ -61,12 +67,12 @@ std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& 
   if (product.op->name == "conv_filter_grad" || !should_pack_b_before(problem, setting)) return std::nullopt;
   const ProductConfig config = config_once_packed(problem, setting);
   const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm);
-  const int64_t bytes = byte_size(DType::Float32, BPacker(problem, config.tile, setting).floats());
+  const int64_t bytes = packed_bytes(problem, config, setting);
   if (bytes == 0) return std::nullopt;
   Ints format{winograd ? winograd->side : 0, config.tile.nr, problem.n, problem.b_column_stride};
   problem.b_items.describe(format);
   for (const GemmProblem::Part& part : problem.parts) part.b_rows.describe(format);
-  return PackedForm{winograd ? bytes / 9 * winograd->points() : bytes, format, winograd != nullptr};
+  return PackedForm{bytes, format, winograd != nullptr};
 }
 
 }  // namespace gradloom::cpu

@@ -20,6 +20,9 @@ JobPtr winograd_pack_job(const GemmProblem& problem, const Tile& tile, const Win
 JobPtr sparse_or_dense_job(const KernelStep& step, const GemmProblem& problem, const ProductConfig& config,
                            const Setting& setting, JobPtr dense);
 
+// The size of b once it is packed for this config.
+int64_t packed_bytes(const GemmProblem& problem, const ProductConfig& config, const Setting& setting);
+
 // How many times this process has run a product by a sparse way. Results cannot tell.
 int64_t sparse_product_count();
 

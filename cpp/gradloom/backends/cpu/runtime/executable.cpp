@@ -2,7 +2,9 @@
 
 #include <chrono>
 
+#include "gradloom/backends/cpu/gemm/tuning.h"
 #include "gradloom/backends/cpu/kernel_table.h"
+#include "gradloom/backends/cpu/runtime/task_log.h"
 
 namespace gradloom::cpu {
 namespace {
@@ -32,6 +34,51 @@ Step cut_to(Step step, int64_t samples, int64_t batch) {
   return step;
 }
 
+// Makes the jobs of one plan, with the tuner's choices if there is one.
+class JobFactory {
+ public:
+  JobFactory(const Plan& plan, Tuner* tuner) : plan_(plan), tuner_(tuner) {
+    if (!tuner) return;
+    for (const BufferInfo& buffer : plan.buffers) lasting_bytes_ += is_lasting(buffer) ? buffer.bytes : 0;
+    for_each_step(plan.steps, [&](const Step& step) {
+      if (const KernelStep* product = step.product()) ++uses_[product->inputs[1].buffer];
+    });
+  }
+
+  // The setup's products run too seldom to be worth tuning.
+  JobPtr setup_job(const Step& step, const Setting& setting) const {
+    return step.product() ? job_for(step, setting) : job(step, setting);
+  }
+
+  JobPtr job(const Step& step, const Setting& setting) const {
+    if (!tuner_) return job_for(step, setting);
+    if (const auto* pack = step.as<PackStep>()) return job_for(step, tuner_->for_packing(pack->product));
+    const KernelStep* product = step.product();
+    return job_for(step, product ? tuner_->for_job(*product, setting, reuse_bytes(*product)) : setting);
+  }
+
+ private:
+  static bool is_lasting(const BufferInfo& buffer) {
+    return buffer.place == Place::Leaf || buffer.place == Place::Persistent;
+  }
+
+  int64_t reuse_bytes(const KernelStep& product) const {
+    const int weights = product.inputs[1].buffer;
+    const bool is_near = product.inputs[0].batch_axis >= 0 || !is_lasting(plan_.buffers[weights]);
+    return is_near ? 0 : lasting_bytes_ / uses_.at(weights);
+  }
+
+  const Plan& plan_;
+  Tuner* tuner_;
+  int64_t lasting_bytes_ = 0;
+  std::map<int, int64_t> uses_;
+};
+
+std::string label_in_log(const Step& step) {
+  const auto* region = step.as<Region>();
+  return region ? text("a region of ", region->steps.size(), " steps") : text(step.label(), " ", show(step.shape()));
+}
+
 // How an operand's address moves from one sample, shard or thread to the next.
 struct Motion {
   int64_t per_sample = 0, per_shard = 0, per_thread = 0;
@@ -48,17 +95,17 @@ struct Stage {
 class CpuExecutable final : public Executable {
  public:
   CpuExecutable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool,
-                std::shared_ptr<SharedMemory> memory)
+                std::shared_ptr<SharedMemory> memory, const JobFactory& factory)
       : plan_(plan), pool_(std::move(pool)) {
-    for (const Step& step : plan.setup) setup_.push_back(whole_stage(step, setting));
+    const Setting alone{setting.kernels, 1, setting.fast_math, setting.tables};
+    for (const Step& step : plan.setup) setup_.push_back(whole_stage(step, factory.setup_job(step, setting)));
     for (const Step& step : plan.steps) {
       const auto* region = step.as<Region>();
       if (!region) {
-        stages_.push_back(whole_stage(step, setting));
+        stages_.push_back(whole_stage(step, factory.job(step, setting)));
         continue;
       }
-      for (const Step& inner : region->steps)
-        stages_.push_back(sliced_stage(inner, *region, {setting.kernels, 1, setting.fast_math, setting.tables}));
+      for (const Step& inner : region->steps) stages_.push_back(sliced_stage(inner, *region, alone, factory));
     }
     workspace_bytes_ = round_up(workspace_bytes_, kBufferAlignment);
     scratch_bytes_ = round_up(scratch_bytes_, kBufferAlignment);
@@ -91,15 +138,15 @@ class CpuExecutable final : public Executable {
   }
 
  private:
-  Stage whole_stage(const Step& step, const Setting& setting) {
-    Stage stage{&step, {job_for(step, setting)}};
+  Stage whole_stage(const Step& step, JobPtr job) {
+    Stage stage{&step, {std::move(job)}};
     workspace_bytes_ = std::max(workspace_bytes_, stage.jobs[0]->workspace_bytes);
     scratch_bytes_ = std::max(scratch_bytes_, stage.jobs[0]->scratch_bytes);
     return stage;
   }
 
   // A thread's scratch then holds the operands' addresses, the job's workspace and the job's own scratch.
-  Stage sliced_stage(const Step& step, const Region& region, const Setting& setting) {
+  Stage sliced_stage(const Step& step, const Region& region, const Setting& setting, const JobFactory& factory) {
     Stage stage{&step};
     for_each_operand(step, [&](const Operand& operand) {
       const BufferInfo& buffer = plan_.buffers[operand.buffer];
@@ -115,7 +162,7 @@ class CpuExecutable final : public Executable {
     });
     for (int larger = 0; larger <= (region.batch % region.slices != 0); ++larger) {
       const Step cut = cut_to(step, region.batch / region.slices + larger, region.batch);
-      const Job& job = *(stage.jobs[larger] = job_for(cut, setting));
+      const Job& job = *(stage.jobs[larger] = factory.job(cut, setting));
       scratch_bytes_ = std::max(
           scratch_bytes_, address_bytes(stage) + round_up(job.workspace_bytes, kBufferAlignment) + job.scratch_bytes);
     }
@@ -163,8 +210,10 @@ class CpuExecutable final : public Executable {
   // In a region, a step's time is what the first thread spends on it, as the threads run side by side.
   void run_stages(double* seconds) const {
     const auto memory = claim_->buffer();
+    TaskLog* const log = TaskLog::current;
     size_t position = 0;
     for (const Step& step : plan_.steps) {
+      if (log) log->begin_step([&] { return label_in_log(step); });
       if (const auto* region = step.as<Region>()) {
         pool_->run(region->shards, [&](int64_t shard, int thread) {
           run_shard(*region, position, shard, thread, scratch_of(memory->data(), thread), thread ? nullptr : seconds);
@@ -177,6 +226,7 @@ class CpuExecutable final : public Executable {
       if (seconds) seconds[position] = std::chrono::duration<double>(Clock::now() - began).count();
       ++position;
     }
+    if (log) log->begin_step([] { return TaskLog::kBetweenRuns; });
   }
 
   const Plan& plan_;
@@ -189,8 +239,8 @@ class CpuExecutable final : public Executable {
 }  // namespace
 
 std::unique_ptr<Executable> make_executable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool,
-                                            std::shared_ptr<SharedMemory> memory) {
-  return std::make_unique<CpuExecutable>(plan, setting, std::move(pool), std::move(memory));
+                                            std::shared_ptr<SharedMemory> memory, Tuner* tuner) {
+  return std::make_unique<CpuExecutable>(plan, setting, std::move(pool), std::move(memory), JobFactory(plan, tuner));
 }
 
 }  // namespace gradloom::cpu

@@ -7,7 +7,10 @@
 
 namespace gradloom::cpu {
 
+class Tuner;
+
+// `tuner` may be null.
 std::unique_ptr<Executable> make_executable(const Plan& plan, const Setting& setting, std::shared_ptr<ThreadPool> pool,
-                                            std::shared_ptr<SharedMemory> memory);
+                                            std::shared_ptr<SharedMemory> memory, Tuner* tuner);
 
 }  // namespace gradloom::cpu

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "gradloom/backends/cpu/isa/kernels.h"
+#include "gradloom/backends/cpu/runtime/choice.h"
 #include "gradloom/backends/cpu/runtime/thread_pool.h"
 #include "gradloom/passes/steps.h"
 
@@ -17,6 +18,7 @@ struct Setting {
   int64_t threads;
   bool fast_math;
   std::shared_ptr<OffsetTables> tables;
+  Choice choice{};  // Empty unless the tuner has one for this step.
 };
 
 // What one run of a job works on.

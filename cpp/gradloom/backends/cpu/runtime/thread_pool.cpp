@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradloom/backends/cpu/runtime/task_log.h"
 #include "gradloom/core/system.h"
 
 namespace gradloom {
@@ -150,6 +151,8 @@ void ThreadPool::abandon_team_after_fork() {
 
 void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
   if (tasks > INT32_MAX) throw std::length_error("a job has more than 2**31 tasks");
+  if (TaskLog* log = TaskLog::current)
+    return log->run_phase(tasks, [&](int64_t task) { call(body, task, static_cast<int>(task * threads_ / tasks)); });
   abandon_team_after_fork();
   const bool is_new = !team_;
   if (is_new) team_ = std::make_unique<Team>(threads_);
