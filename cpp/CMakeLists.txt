@@ -40,12 +40,17 @@ if(GRADLOOM_SANITIZE)
 endif()
 
 add_subdirectory(gradloom/backends/cpu)
-# With every check inline, the unrolled kernels take minutes to compile. These copies keep the checks of memory
-# accesses, and the baseline copy of the same source has all of them.
-foreach(isa avx2 avx2_vnni avx512 avx512_vnni wide)
+# With every check inline, the unrolled kernels take minutes to compile. So the checks are calls, only the baseline copy
+# has UBSan's, and a copy that differs from another only in its dot product has none.
+foreach(isa baseline avx2 avx2_vnni avx512 avx512_vnni wide)
   if(GRADLOOM_SANITIZE AND TARGET gradloom_${isa})
-    target_compile_options(gradloom_${isa} PRIVATE -O1 -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
+    target_compile_options(gradloom_${isa} PRIVATE -O1 -fno-sanitize-address-use-after-scope
       $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+    if(isa MATCHES "_vnni$")
+      target_compile_options(gradloom_${isa} PRIVATE -fno-sanitize=all)
+    elseif(NOT isa STREQUAL baseline)
+      target_compile_options(gradloom_${isa} PRIVATE -fno-sanitize=undefined)
+    endif()
   endif()
 endforeach()
 

@@ -14,7 +14,7 @@ add_library(test_helpers OBJECT helpers.cpp)
 target_link_libraries(test_helpers PUBLIC gradloom doctest_main)
 
 # Each file is a test of its own for ctest.
-set(suites core ops autodiff passes plan cpu)
+set(suites system core ops autodiff passes plan cpu transformer)
 list(TRANSFORM suites APPEND _test.cpp OUTPUT_VARIABLE sources)
 add_executable(gradloom_tests ${sources})
 target_link_libraries(gradloom_tests PRIVATE test_helpers doctest_main)

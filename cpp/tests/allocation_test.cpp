@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "gradloom/core/system.h"
 #include "helpers.h"
 
 namespace {
@@ -21,18 +22,17 @@ void* operator new(size_t size) { return counted(std::malloc(size + !size)); }
 void* operator new[](size_t size) { return operator new(size); }
 void* operator new(size_t size, const std::nothrow_t&) noexcept { return counted(std::malloc(size + !size)); }
 void* operator new(size_t size, std::align_val_t alignment) {
-  const auto bytes = static_cast<size_t>(alignment);
-  return counted(std::aligned_alloc(bytes, (size / bytes + 1) * bytes));
+  return counted(gradloom::os::allocate_aligned(size, static_cast<size_t>(alignment)));
 }
 void* operator new[](size_t size, std::align_val_t alignment) { return operator new(size, alignment); }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { gradloom::os::free_aligned(memory); }
+void operator delete(void* memory, size_t, std::align_val_t) noexcept { gradloom::os::free_aligned(memory); }
 void operator delete[](void* memory) noexcept { std::free(memory); }
 void operator delete[](void* memory, size_t) noexcept { std::free(memory); }
-void operator delete[](void* memory, std::align_val_t) noexcept { std::free(memory); }
-void operator delete[](void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
+void operator delete[](void* memory, std::align_val_t) noexcept { gradloom::os::free_aligned(memory); }
+void operator delete[](void* memory, size_t, std::align_val_t) noexcept { gradloom::os::free_aligned(memory); }
 
 namespace gradloom::testing {
 namespace {
@@ -75,9 +75,14 @@ TEST_CASE("a training step allocates nothing after its first run") {
 TEST_CASE("nor do the other kernels") {
   const ContextPtr context = cpu_context(2);
   const Tensor x = embedding(indices_below(context, {3, 9}, 11), random_leaf(context, kParam, {11, 8}));
-  const Tensor images = random_leaf(context, kParam, {2, 4, 7, 7});
+  const Tensor images = random_leaf(context, kParam, {2, 4, 7, 7}), tall = random_leaf(context, kParam, {2, 70, 8});
   const std::pair<std::string, Tensor> results[] = {
       {"attention", scaled_dot_product_attention(x, x, x, {}, 0, true)},
+      {"fused attention", scaled_dot_product_attention(x, x, x, {}, 0, true, {}, true)},
+      {"fused attention in tiles", scaled_dot_product_attention(tall, tall, tall, {}, 0, true, {}, true)},
+      {"rotary", rotary_embedding(images, random_leaf(context, kInput, {7, 3}), random_leaf(context, kInput, {7, 3}))},
+      {"rms norm", rms_norm(x, {8}, random_leaf(context, kParam, {8}))},
+      {"update", update_slice(x, slice(x, 1, 0, 2), indices_below(context, {}, 7), 1)},
       {"layer norm", layer_norm(x, {8}, {}, {})},
       {"log softmax", log_softmax(x)},
       {"cumulative sum", cumulative_sum(x, 1)},
@@ -90,6 +95,24 @@ TEST_CASE("nor do the other kernels") {
   for (const auto& result : results) {
     CAPTURE(result.first);
     CHECK(later_allocations(with_gradients(result.second)) == 0);
+  }
+}
+
+TEST_CASE("nor does a step with quantized weights and a cache") {
+  for (const bool fast_math : {false, true}) {
+    for (const int64_t tokens : {1, 13}) {
+      CAPTURE(fast_math);
+      CAPTURE(tokens);
+      const ContextPtr context = Context::create(make_cpu_backend({.threads = 2, .fast_math = fast_math}));
+      const std::vector<uint8_t> blocks(256 * 144, 1);
+      const Tensor weights = dequantize(make_constant(context, {256, 144}, DType::UInt8, blocks.data()), "q4_k");
+      const Tensor x = linear(embedding(indices_below(context, {tokens}, 256), weights), weights);
+      const Tensor cache = make_leaf(context, kState, {99, 256}, DType::Float16),
+                   start = indices_below(context, {}, 80);
+      const Tensor keys = update_slice(cache, x, start);
+      const Tensor seen = scaled_dot_product_attention(x, keys, keys, {}, 0, false, {}, false, {.end = start + 80});
+      CHECK(later_allocations(Graph(context, {matmul(seen, weights)}).assigning(cache, keys)) == 0);
+    }
   }
 }
 

@@ -2,92 +2,24 @@
 // several thread counts, with sizes that leave vectors, tiles and slices partly filled.
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
-#include <fstream>
 
 #include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/runtime/machine.h"
 #include "gradloom/core/host_buffer.h"
-#include "gradloom/core/system.h"
 #include "helpers.h"
 
 namespace gradloom::testing {
 namespace {
 
-constexpr double kTolerance = 2e-5;
-
-// The outputs of two runs, then the leaves that the graph writes.
-std::vector<Values> outcome_of(const Graph& graph) {
-  const auto runner = Runner::create(graph);
-  std::vector<Values> outcome = run(*runner);
-  if (graph.context->backend().name() == "reference" && graph.writes.empty()) {
-    const std::vector<Values> again = outcome;  // The reference is slow, and only writes could change its results.
-    outcome.insert(outcome.end(), again.begin(), again.end());
-  } else {
-    for (Values& values : run(*runner)) outcome.push_back(std::move(values));
-  }
-  for (const Tensor& param : graph.params) outcome.push_back(values_of(param));
-  return outcome;
-}
-
-void compare_graph(const std::string& name, const Build& build, double tolerance = kTolerance) {
-  const std::vector<Values> expected = outcome_of(build(reference_context()));
-  for (const std::string& isa : available_isas()) {
-    for (const int threads : {1, 3}) {
-      const std::vector<Values> actual = outcome_of(build(cpu_context(threads, isa)));
-      REQUIRE(actual.size() == expected.size());
-      for (size_t i = 0; i < actual.size(); ++i) {
-        INFO(name, " on ", isa, " with ", threads, " threads, result ", i);
-        CHECK(relative_error(actual[i], expected[i]) <= tolerance);
-      }
-    }
-  }
-}
-
-// Compares a function of random parameters, and its gradients.
-void compare(const std::string& name, const std::vector<Shape>& shapes,
-             const std::function<Tensor(const Tensors&)>& function, double tolerance = kTolerance) {
-  std::string described = name;
-  for (const Shape& shape : shapes) described += " " + show(shape);
-  const auto build = [&](const ContextPtr& context) {
-    Tensors params;
-    for (const Shape& shape : shapes) params.push_back(random_leaf(context, kParam, shape));
-    return with_gradients(function(params));
-  };
-  compare_graph(described, build, tolerance);
-}
-
-// The same values in an input, so that no work on them moves to the setup.
-Tensor fed(const Tensor& param) { return param * leaf_of(param.context(), kInput, {}, {1}); }
-
 TEST_CASE("the instruction sets include this architecture's") {
   const std::vector<std::string> isas = available_isas();
 #if defined(__aarch64__)
-  CHECK(isas[0] == "neon");
+  CHECK(std::ranges::count(isas, "neon") == 1);
 #elif defined(__x86_64__)
   CHECK(std::ranges::count(isas, "baseline") == 1);
   CHECK(std::ranges::count(isas, "avx2") == (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")));
 #endif
   CHECK_THROWS_AS(make_cpu_backend({.isa = "mmx"}), ValueError);
-}
-
-TEST_CASE("a container's quota limits the threads") {
-  const std::filesystem::path root = std::filesystem::absolute("cgroups");
-  std::filesystem::remove_all(root);
-  const auto write = [&](const std::string& name, const std::string& line) {
-    std::filesystem::create_directories((root / name).parent_path());
-    std::ofstream(root / name) << line << '\n';
-  };
-  const auto limit_under = [&](const std::string& membership) {
-    return os::cgroup_cpu_limit(membership + "\n", root.string());
-  };
-  CHECK(limit_under("0::/a/b") == 0);
-  write("a/cpu.max", "400000 100000");
-  write("a/b/cpu.max", "max 100000");
-  CHECK(limit_under("0::/a/b") == 4);
-  write("cpu,cpuacct/x/cpu.cfs_quota_us", "150000");
-  write("cpu,cpuacct/x/cpu.cfs_period_us", "100000");
-  CHECK(limit_under("3:cpu,cpuacct:/x") == 2);
 }
 
 TEST_CASE("matrix products") {
@@ -127,7 +59,7 @@ TEST_CASE("large products skip the zeros of a sparse operand, and only those") {
     }
     Values a_transposed(a.size());
     for (int64_t i = 0; i < std::ssize(a); ++i) a_transposed[i % kDepth * kRows + i / kDepth] = a[i];
-    for (const std::string& isa : available_isas()) {
+    for (const std::string& isa : float_isas()) {
       for (const bool transposes : {false, true}) {
         const ContextPtr context = cpu_context(2, isa);
         const Tensor left = transposes ? transposed(leaf_of(context, kInput, {kDepth, kRows}, a_transposed))
@@ -150,7 +82,7 @@ TEST_CASE("a layer takes the sparse way on each run that has one-hot inputs") {
   constexpr int64_t kBatch = 400, kClasses = 150;
   Values one_hot(kBatch * kClasses);
   for (int64_t row = 0; row < kBatch; ++row) one_hot[row * kClasses + row * 7 % kClasses] = 1;
-  for (const std::string& isa : available_isas()) {
+  for (const std::string& isa : float_isas()) {
     const ContextPtr context = cpu_context(2, isa);
     const Tensor x = leaf_of(context, kInput, {kBatch, kClasses}, one_hot);
     const auto sparse_products_in = [](const Graph& graph) {
@@ -195,7 +127,7 @@ TEST_CASE("a product's job carries out any config") {
   const auto matrix = [](int buffer, Shape shape) { return Operand{buffer, DType::Float32, Layout::row_major(shape)}; };
   const KernelStep step{{{matrix(0, {kM, kK}), matrix(1, {kK, kN})}, {matrix(2, {kM, kN})}}, &kMatmul};
   const cpu::GemmProblem problem(step);
-  for (const std::string& isa : available_isas()) {
+  for (const std::string& isa : float_isas()) {
     const cpu::Setting setting{cpu::kernels_named(isa), 1, false, std::make_shared<cpu::OffsetTables>()};
     const cpu::Tile tile{&setting.kernels, setting.kernels.mr[1], 2 * setting.kernels.width};
     const cpu::BlockedConfig small{.mc = tile.mr, .nc = tile.nr, .kc = 8, .m_span = kM};
@@ -280,7 +212,7 @@ TEST_CASE("convolutions with fast math") {
       return Graph(context, {relu(conv(2, x, filter, random_leaf(context, kParam, {37}), {.padding = {1}}))});
     };
     const Values expected = outcome_of(build(reference_context()))[0];
-    for (const std::string& isa : available_isas()) {
+    for (const std::string& isa : float_isas()) {
       INFO(show(images), " on ", isa);
       const Values exact = outcome_of(build(cpu_context(3, isa)))[0];
       const Values fast = outcome_of(build(Context::create(make_cpu_backend({3, true, isa}))))[0];
@@ -431,7 +363,7 @@ TEST_CASE("training steps") {
 }
 
 TEST_CASE("the same seed, threads and instruction set give the same bits") {
-  for (const std::string& isa : available_isas()) {
+  for (const std::string& isa : float_isas()) {
     const auto trained = [&] {
       Optimizer adamw(Optimizer::Rule::AdamW, {});
       return outcome_of(convolutional_step(cpu_context(4, isa), 301, adamw));

@@ -21,6 +21,12 @@ ContextPtr cpu_context(int threads, const std::string& isa) {
   return Context::create(make_cpu_backend({.threads = threads, .isa = isa}));
 }
 
+std::vector<std::string> float_isas() {
+  std::vector<std::string> isas = available_isas();
+  std::erase_if(isas, [](const std::string& isa) { return isa.ends_with("_vnni") || isa.ends_with("_sdot"); });
+  return isas;
+}
+
 Tensor leaf_of(const ContextPtr& context, const OpDef& role, const Shape& shape, const Values& values, DType dtype) {
   REQUIRE(element_count(shape) == std::ssize(values));
   std::vector<int64_t> memory(values.size() + 1);
@@ -67,6 +73,47 @@ double relative_error(const Values& actual, const Values& expected) {
   }
   return error / scale;
 }
+
+std::vector<Values> outcome_of(const Graph& graph) {
+  const auto runner = Runner::create(graph);
+  std::vector<Values> outcome = run(*runner);
+  if (graph.context->backend().name() == "reference" && graph.writes.empty()) {
+    const std::vector<Values> again = outcome;  // The reference is slow, and only writes could change its results.
+    outcome.insert(outcome.end(), again.begin(), again.end());
+  } else {
+    for (Values& values : run(*runner)) outcome.push_back(std::move(values));
+  }
+  for (const Tensor& param : graph.params) outcome.push_back(values_of(param));
+  return outcome;
+}
+
+void compare_graph(const std::string& name, const Build& build, double tolerance) {
+  const std::vector<Values> expected = outcome_of(build(reference_context()));
+  for (const std::string& isa : float_isas()) {
+    for (const int threads : {1, 3}) {
+      const std::vector<Values> actual = outcome_of(build(cpu_context(threads, isa)));
+      REQUIRE(actual.size() == expected.size());
+      for (size_t i = 0; i < actual.size(); ++i) {
+        INFO(name, " on ", isa, " with ", threads, " threads, result ", i);
+        CHECK(relative_error(actual[i], expected[i]) <= tolerance);
+      }
+    }
+  }
+}
+
+void compare(const std::string& name, const std::vector<Shape>& shapes,
+             const std::function<Tensor(const Tensors&)>& function, double tolerance) {
+  std::string described = name;
+  for (const Shape& shape : shapes) described += " " + show(shape);
+  const auto build = [&](const ContextPtr& context) {
+    Tensors params;
+    for (const Shape& shape : shapes) params.push_back(random_leaf(context, kParam, shape));
+    return with_gradients(function(params));
+  };
+  compare_graph(described, build, tolerance);
+}
+
+Tensor fed(const Tensor& param) { return param * leaf_of(param.context(), kInput, {}, {1}); }
 
 Graph with_gradients(const Tensor& y) {
   Tensors params;

@@ -5,10 +5,10 @@ import math
 import gradloom as gl
 import numpy as np
 import pytest
-from gradloom import _core
+from support.instruction_sets import FLOAT_ISAS
 
 
-@pytest.fixture(params=_core.available_isas())
+@pytest.fixture(params=FLOAT_ISAS)
 def ctx(request, monkeypatch):
     monkeypatch.setenv("GRADLOOM_ISA", request.param)
     return gl.Context()

@@ -5,12 +5,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from gradloom import _core
+from support.instruction_sets import FLOAT_ISAS
 
 DTYPES = [np.float16, ml_dtypes.bfloat16]
 
 
-@pytest.fixture(params=_core.available_isas())
+@pytest.fixture(params=FLOAT_ISAS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("GRADLOOM_ISA", request.param)
 

@@ -4,7 +4,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 import torch
-from gradloom import _core
+from support.instruction_sets import FLOAT_ISAS
 from support.layouts import stored_as
 
 # batch, inputs, outputs, height, width, kernel, options
@@ -19,7 +19,7 @@ CONVOLUTIONS = [
 ]
 
 
-@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("isa", FLOAT_ISAS)
 @pytest.mark.parametrize("convolution", CONVOLUTIONS)
 def test_a_training_step_matches_pytorch(convolution, isa, monkeypatch):
     monkeypatch.setenv("GRADLOOM_ISA", isa)
@@ -57,7 +57,7 @@ def test_a_residual_sum_overwrites_its_shortcut_only_if_that_is_dead(keeps_short
     np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("isa", FLOAT_ISAS)
 @pytest.mark.parametrize("layouts", ["NN", "NT", "TN", "TT"])
 @pytest.mark.parametrize("shape", [(403, 520, 530), (261, 2307, 301), (998, 131, 771)])
 def test_a_long_product_matches_numpy(shape, layouts, isa, monkeypatch):
@@ -79,7 +79,7 @@ def test_a_long_product_matches_numpy(shape, layouts, isa, monkeypatch):
         np.testing.assert_allclose(mapped.run(), abs(expected) - c, atol=5e-4)
 
 
-@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("isa", FLOAT_ISAS)
 @pytest.mark.parametrize("layout", ["N", "T"])
 @pytest.mark.parametrize("rows", range(1, 10))
 def test_a_product_of_few_rows_matches_numpy(rows, layout, isa, monkeypatch):

@@ -6,11 +6,11 @@ cpp/tests/cpu_test.cpp checks that it does.
 import gradloom as gl
 import numpy as np
 import pytest
-from gradloom import _core
+from support.instruction_sets import FLOAT_ISAS
 from support.layouts import stored_as
 
 
-@pytest.fixture(params=_core.available_isas(), autouse=True)
+@pytest.fixture(params=FLOAT_ISAS, autouse=True)
 def isa(request, monkeypatch):
     monkeypatch.setenv("GRADLOOM_ISA", request.param)
 

@@ -4,7 +4,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 import torch
-from gradloom import _core
+from support.instruction_sets import FLOAT_ISAS
 
 # batch, inputs, outputs, height, width, padding: both tile sizes, ragged edges and channels, and sliced batches.
 SHAPES = [
@@ -28,7 +28,7 @@ def run(arrays, padding, **options):
     return ctx.graph(network(gl, x, *map(ctx.param, arrays[1:]), padding)).run({x: arrays[0]})
 
 
-@pytest.mark.parametrize("isa", _core.available_isas())
+@pytest.mark.parametrize("isa", FLOAT_ISAS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_winograd_is_close_to_pytorch_and_is_used_only_when_asked(shape, isa, monkeypatch):
     monkeypatch.setenv("GRADLOOM_ISA", isa)

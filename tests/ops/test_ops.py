@@ -5,6 +5,7 @@ import functools
 import gradloom as gl
 import pytest
 from support import ROOT
+from support.instruction_sets import FLOAT_ISAS
 from support.op_cases import CASES, HALF_DTYPES, LAYOUTS, OPS, assert_same, run_case, run_torch
 
 SMALL = 6000  # Elements. Larger rows are there for threads, and are left out of the variations.
@@ -44,7 +45,7 @@ def test_every_op_is_in_the_manual():
 def test_values_and_derivatives(op, monkeypatch):
     """PyTorch is the judge of `reference`, and `reference` of `cpu` on each instruction set."""
     contexts = {}
-    for threads, isa in enumerate(gl._core.available_isas(), 1):
+    for threads, isa in enumerate(FLOAT_ISAS, 1):
         monkeypatch.setenv("GRADLOOM_ISA", isa)
         contexts[isa] = gl.Context("cpu", threads=1 + threads % 3)
 

@@ -14,6 +14,7 @@ from unittest import mock
 import gradloom as gl
 import torch
 
+from support.instruction_sets import FLOAT_ISAS
 from support.random_programs import expressions, large, networks
 
 THREAD_COUNTS = (1, 2, 3, 5)
@@ -29,7 +30,7 @@ def _context(backend, isa=None, threads=1, fast_math=False):
 def check_seed(seed):
     """Raises AssertionError, with the program, if a backend disagrees."""
     choices, log = random.Random(f"backend {seed}"), []
-    isa, threads = choices.choice(gl._core.available_isas()), choices.choice(THREAD_COUNTS)
+    isa, threads = choices.choice(FLOAT_ISAS), choices.choice(THREAD_COUNTS)
     family = FAMILIES[seed % len(FAMILIES)]
     fast_math = family is large and choices.random() < 0.2
     contexts = {

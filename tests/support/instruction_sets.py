@@ -1,0 +1,6 @@
+"""The instruction sets that tests loop over."""
+
+from gradloom import _core
+
+# Those left out differ from one of these only in their quantized products.
+FLOAT_ISAS = [isa for isa in _core.available_isas() if not isa.endswith(("_vnni", "_sdot"))]
