@@ -44,7 +44,7 @@ def command(name: str) -> Callable[[Callable[[Arguments], None]], Callable[..., 
                 _fail(rank, f"{name}: interrupted", 128 + signal.SIGINT)
             except BrokenPipeError:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
-                _fail(rank, "", 128 + signal.SIGPIPE)
+                _fail(rank, "", 141)  # As if by SIGPIPE, which Windows lacks.
             except _USER_ERRORS as error:
                 _fail(rank, f"{name}: error: {_one_line(error)}", 1)
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import resource
 import struct
+import sys
 import zipfile
 from contextlib import contextmanager
 
@@ -71,6 +72,15 @@ def test_names_stay_text(path, tmp_path):
     gl.save(path, tensors)
     assert_same(gl.load(path), tensors)
     assert os.listdir(tmp_path) == [path.name]
+
+
+def test_a_folder_avoids_the_characters_that_windows_forbids(tmp_path, monkeypatch):
+    tensors = {'onnx::Conv<1>|"*?\n': np.float32([1])}
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        gl.save(f"{tmp_path}/folder/", tensors)
+    assert os.listdir(tmp_path / "folder") == ["onnx%3A%3AConv%3C1%3E%7C%22%2A%3F%0A.npy"]
+    assert_same(gl.load(tmp_path / "folder"), tensors)
 
 
 def test_metadata_comes_back_with_its_types(path):

@@ -66,6 +66,14 @@ def test_chat_remembers_the_talk_and_ends_with_the_input(path, model, capsys, mo
     assert capsys.readouterr() == (f"{first}\n{second}\n", "")
 
 
+def test_pipes_hold_utf8_whatever_their_code_page(path, monkeypatch):
+    monkeypatch.setattr(gl.llm.LanguageModel, "generate", lambda model, prompt, **_: [prompt[0], "重"])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é!".encode()), "cp1252"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
+    assert main(["generate", path, "-"]) == 0
+    assert written.getvalue().decode() == "é重\n"
+
+
 def test_at_a_terminal_a_chat_outlives_a_message_that_is_too_long(path, model, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", typed := io.StringIO("a" * 400 + "\nOne\n"))
     typed.isatty = lambda: True

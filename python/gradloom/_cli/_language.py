@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +27,13 @@ def _load(arguments: argparse.Namespace) -> LanguageModel:
     return llm.load(ctx, arguments.model, context_length=arguments.context)
 
 
+def _pipe_utf8() -> None:
+    """Windows would give pipes and files a code page that lacks most of what a model can write."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty() and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
 def _opening(arguments: argparse.Namespace) -> Messages:
     return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
 
@@ -43,6 +51,7 @@ def _printed_reply(
 
 
 def _generate(arguments: argparse.Namespace) -> None:
+    _pipe_utf8()
     model, prompt = _load(arguments), sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if arguments.chat or arguments.system is not None:
         prompt = [*_opening(arguments), {"role": "user", "content": prompt}]
@@ -60,6 +69,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _chat(arguments: argparse.Namespace) -> None:
+    _pipe_utf8()
     model, messages = _load(arguments), _opening(arguments)
     model.tokenizer.encode_chat([*messages, {"role": "user", "content": ""}])  # Fails before anything is typed.
     session = model.session()

@@ -19,7 +19,7 @@ def _beside(target: Path) -> Path:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)  # Windows syncs only what it may write.
     try:
         os.fsync(descriptor)
     finally:

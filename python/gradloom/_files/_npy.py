@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 import numpy as np
 from numpy.lib import format as npy
@@ -98,8 +99,9 @@ def read(path: Path) -> Weights:
 
 
 def _file_name(name: str) -> str:
-    """Escapes, as in a URL, what would lead out of the folder or hide the file."""
-    return re.sub(r"[%/\\\0]|^\.", lambda match: "%2E" if match[0] == "." else quote(match[0], safe=""), name) + ".npy"
+    """Escapes, as in a URL, what would lead out of the folder or hide the file, and what Windows forbids there."""
+    forbidden = r'|[:*?"<>|\x01-\x1f]' if sys.platform == "win32" else ""
+    return re.sub(rf"[%/\\\0]|^\.{forbidden}", lambda match: f"%{ord(match[0]):02X}", name) + ".npy"
 
 
 def write(path: Path, entries: dict[str, Entry], metadata: dict[str, Any], stored_as: str | None) -> None:
