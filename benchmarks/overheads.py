@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gradloom as gl
@@ -73,7 +73,7 @@ def scaling() -> Iterator[Row]:
     if measure.cores() > 1:
         for name in ("mnist-fc", "mnist-cnn", "cifar-vgg", "char-lstm", "resnet50"):
             one, two = _step_times(name, 1, 2, rounds=25)
-            yield f"{name}: speed of 2 threads over 1", f"{one / two:.2f}x", "at least 1.8x"
+            yield f"{name}: speed of 2 threads over 1", f"{one / two:.2f}x", "at least 1.85x"
 
 
 def crowding() -> Iterator[Row]:
@@ -87,6 +87,26 @@ def crowding() -> Iterator[Row]:
         )
 
 
+def decay() -> Iterator[Row]:
+    """Most of the hidden units are dead after the first step, so their moments decay from then on."""
+
+    def after(steps: int) -> Callable[[], object]:
+        ctx = gl.Context()
+        x, alive = ctx.input((8, 256)), ctx.input(512)
+        layer = gl.nn.Linear(ctx, 256, 512)
+        loss = gl.mean(gl.square(layer(x) * alive))
+        graph = ctx.graph(loss).backward(loss).optimize(gl.optim.AdamW())
+        graph.run({x: np.ones(x.shape), alive: np.ones(512)})
+        alive.set(np.arange(512) < 16)
+        for _ in range(steps):
+            graph.compute()
+        return graph.compute
+
+    turns = [measure.interleaved({"early": after(50), "late": after(5000)}, 1, 0.005, 0) for _ in range(5)]
+    ratio = statistics.median(turn["late"] / turn["early"] for turn in turns)
+    yield "Time of step 5,000 over step 50, with dead units", f"{ratio:.2f}x", "near 1x"
+
+
 def idling() -> Iterator[Row]:
     side = gradloom_side.build(WORKLOADS["mnist-cnn"])
     side.step()
@@ -96,7 +116,7 @@ def idling() -> Iterator[Row]:
 
 
 def main() -> None:
-    measure.run_parts("benchmarks.overheads", __doc__, [startup, calls, planning, scaling, crowding, idling])
+    measure.run_parts("benchmarks.overheads", __doc__, [startup, calls, planning, scaling, crowding, decay, idling])
 
 
 if __name__ == "__main__":

@@ -138,33 +138,40 @@ _DIGITS, _CIFAR, _PHOTO = (500, 1, 28, 28), (8, 3, 32, 32), (1, 3, 224, 224)
 _SIMPLE = Plain((16, 0, 20, 0, 20, 0), 5, ())
 _VGG = Plain((64, 0, 128, 0, 256, 256, 0, 512, 512, 0, 512, 512, 0), 3, (4096, 4096))
 _MINILM = HubModel("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-_MNIST_FC = Workload("mnist-fc", Plain((), 0, (500,)), _DIGITS, 10, _MNIST, _TRAINERS, 1.60, Target(1.25, 1.5, 80))
+_MNIST_FC = Workload("mnist-fc", Plain((), 0, (500,)), _DIGITS, 10, _MNIST, _TRAINERS, 1.60, Target(1.3, 1.5, 80))
 _CHAR_LSTM = Workload(
-    "char-lstm", CharLSTM(), (32, 50), 128, Recipe("sgd", 0.05, 0.9), _TRAINERS, 3.67, Target(1.4, 2, 100)
+    "char-lstm", CharLSTM(), (32, 50), 128, Recipe("sgd", 0.05, 0.9), _TRAINERS, 3.67, Target(1.7, 2, 100)
 )
-_RESNET50 = Workload("resnet50", ResNet50(), _PHOTO, 1000, None, _RUNTIMES, 8.18, Target(1.0, 1.15, 300))
+_RESNET50 = Workload("resnet50", ResNet50(), _PHOTO, 1000, None, _RUNTIMES, 8.18, Target(1.15, None, 300))
+_RESNET18 = Workload("resnet18-train", BasicResNet(), (8, 3, 128, 128), 1000, _SGD, ("torch",), 27.8, Target(2.1))
+_TRANSFORMER = Workload("transformer", Transformer(), (8, 128), 512, _ADAMW, ("torch",), 21.7, Target(1.7, 2.2))
+_MID_3X3, _MID_5X5 = Plain((32, 32, 0, 64, 64, 0, 128, 0), 3, ()), Plain((32, 0, 64, 0, 128, 0), 5, ())
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
         _MNIST_FC,
         Workload(
-            "mnist-cnn", Plain((8, 0, 16, 0), 3, (), True), _DIGITS, 10, _MNIST, _TRAINERS, 1.63, Target(3.5, 6, 80)
+            "mnist-cnn", Plain((8, 0, 16, 0), 3, (), True), _DIGITS, 10, _MNIST, _TRAINERS, 1.63, Target(4.5, 6, 80)
         ),
-        Workload("cifar-simple", _SIMPLE, _CIFAR, 10, _SGD, _TRAINERS, 0.169, Target(2.5, 4, 80)),
-        Workload("cifar-vgg", _VGG, _CIFAR, 10, _SGD, _TRAINERS, 8.22, Target(2.5, 4, 400)),
+        Workload("cifar-simple", _SIMPLE, _CIFAR, 10, _SGD, _TRAINERS, 0.169, Target(3.2, 5, 80)),
+        Workload("cifar-vgg", _VGG, _CIFAR, 10, _SGD, _TRAINERS, 8.22, Target(3.2, 5, 400)),
         _CHAR_LSTM,
         _RESNET50,
-        replace(_RESNET50, name="resnet50-fast", target=Target(1.2, 1.5, 450), tolerance=1e-2, fast_math=True),
+        replace(_RESNET50, name="resnet50-fast", target=Target(1.6, 2, 450), tolerance=1e-2, fast_math=True),
         # Sparse inputs are faster. Real digits have this many zeros; the other two have none, even in their gradients.
         replace(_MNIST_FC, name="mnist-fc-sparse", zeros=0.81, target=Target()),
         replace(_MNIST_FC, name="mnist-fc-dense", model=Plain((), 0, (500,), leak=0.01), target=Target()),
         replace(_CHAR_LSTM, name="char-lstm-dense", zeros=0, target=Target()),
-        Workload("resnet18-train", BasicResNet(), (8, 3, 128, 128), 1000, _SGD, ("torch",), 27.8),
+        Workload("cnn-3x3", _MID_3X3, (32, 3, 32, 32), 10, _SGD, ("torch",), 5.55, Target(2, 3)),
+        Workload("cnn-5x5", _MID_5X5, (32, 3, 32, 32), 10, _SGD, ("torch",), 5.35, Target(2, 3)),
+        _RESNET18,
+        replace(_RESNET18, name="resnet18-train-fast", target=Target(2.1, 3), tolerance=1e-2, fast_math=True),
         Workload("mobilenet", MobileNet(), _PHOTO, 1000, None, ("torch",), 1.14),
         # At the usual rate, rounding alone parts two runs of this network within four steps, even two of PyTorch.
         Workload("mobilenet-train", MobileNet(), (8, 3, 128, 128), 1000, replace(_SGD, lr=1e-5), ("torch",), 8.88),
-        Workload("transformer", Transformer(), (8, 128), 512, _ADAMW, ("torch",), 21.7),
+        _TRANSFORMER,
+        replace(_TRANSFORMER, name="transformer-fast", target=Target(None), tolerance=1e-2, fast_math=True),
         Workload("minilm-onnx", _MINILM, (1, 128), 30522, None, ("onnxruntime",), 2.87, Target(None), imported=True),
         replace(_RESNET50, name="resnet50-onnx", peers=("onnxruntime",), target=Target(None), imported=True),
     )

@@ -42,7 +42,7 @@ endif()
 add_subdirectory(gradloom/backends/cpu)
 # With every check inline, the unrolled kernels take minutes to compile. So the checks are calls, only the baseline copy
 # has UBSan's, and a copy that differs from another only in its dot product has none.
-foreach(isa baseline avx2 avx2_vnni avx512 avx512_vnni wide)
+foreach(isa baseline avx2 avx2_vnni avx512 avx512_vnni avx512_bf16 avx512_quads wide)
   if(GRADLOOM_SANITIZE AND TARGET gradloom_${isa})
     target_compile_options(gradloom_${isa} PRIVATE -O1 -fno-sanitize-address-use-after-scope
       $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)

@@ -204,6 +204,27 @@ TEST_CASE("convolutions") {
   });
 }
 
+TEST_CASE("training with fast math") {
+  // Winograd's method for all three products; then bfloat16, where the machine has it, with odd and banded sums.
+  for (const auto& [images, side] : {std::pair{Shape{3, 33, 16, 19}, 3}, {{2, 33, 5, 4}, 1}, {{2, 50, 3, 3}, 5}}) {
+    const auto build = [&, images = images, side = side](const ContextPtr& context) {
+      const Tensor x = random_leaf(context, kParam, images),
+                   filter = random_leaf(context, kParam, {49, images[1], side, side}),
+                   y = conv(2, x, filter, random_leaf(context, kParam, {49}), {.padding = {side / 2}});
+      const Graph graph = backward({context, {y}}, sum(y * random_leaf(context, kInput, y.shape())));
+      return graph.extended({graph.gradients[0].value, graph.gradients[1].value, graph.gradients[2].value});
+    };
+    const std::vector<Values> expected = outcome_of(build(reference_context()));
+    for (const std::string& isa : {available_isas().front(), available_isas().back()}) {
+      const std::vector<Values> fast = outcome_of(build(Context::create(make_cpu_backend({3, true, isa}))));
+      for (size_t i = 0; i < expected.size(); ++i) {
+        INFO(show(images), " on ", isa, ", result ", i);
+        CHECK(relative_error(fast[i], expected[i]) <= 0x1p-7);
+      }
+    }
+  }
+}
+
 TEST_CASE("convolutions with fast math") {
   for (const Shape& images : {Shape{1, 64, 9, 7}, Shape{2, 35, 12, 13}}) {
     const auto build = [&](const ContextPtr& context) {

@@ -13,6 +13,7 @@ from unittest import mock
 
 import gradloom as gl
 import torch
+from gradloom import _core
 
 from support.instruction_sets import FLOAT_ISAS
 from support.random_programs import expressions, large, networks
@@ -33,6 +34,8 @@ def check_seed(seed):
     isa, threads = choices.choice(FLOAT_ISAS), choices.choice(THREAD_COUNTS)
     family = FAMILIES[seed % len(FAMILIES)]
     fast_math = family is large and choices.random() < 0.2
+    if fast_math and choices.random() < 0.5:
+        isa = _core.default_isa()
     contexts = {
         "reference": _context("reference"),
         f"cpu, {isa}, {threads} threads, {fast_math=}": _context("cpu", isa, threads, fast_math),

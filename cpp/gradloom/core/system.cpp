@@ -340,6 +340,8 @@ CpuFeatures cpu_features() {
   has.avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
+  // Intel's cores have these instructions too, but multiply float32 faster.
+  has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #elif defined(__aarch64__) && defined(__linux__)
   has.neon_sdot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__aarch64__) && defined(__APPLE__)

@@ -49,7 +49,7 @@ int64_t level2_cache_bytes();
 
 // What both the processor and the system support.
 struct CpuFeatures {
-  bool avx2 = false, avx2_vnni = false, avx512 = false, avx512_vnni = false, neon_sdot = false;
+  bool avx2 = false, avx2_vnni = false, avx512 = false, avx512_vnni = false, avx512_bf16 = false, neon_sdot = false;
 };
 CpuFeatures cpu_features();
 

@@ -58,9 +58,16 @@ NodeSet updates_in_place(const Graph& graph, const Tensors& nodes) {
   return updates;
 }
 
+bool trains(const Graph& graph) {
+  return std::ranges::any_of(graph.writes, [](const Write& write) {
+    return is_float(write.target.dtype()) && !write.value.op().can_work_in_place;
+  });
+}
+
 class Lowering {
  public:
-  Lowering(const Graph& graph, const Target& target) : target_(target), is_invariant_(invariant_leaves(graph)) {
+  Lowering(const Graph& graph, const Target& target)
+      : target_(target), trains_(trains(graph)), is_invariant_(invariant_leaves(graph)) {
     const Tensors nodes = topological_order(graph.roots());
     values_.reserve(nodes.size());
     schedule_.steps.reserve(nodes.size());
@@ -270,6 +277,7 @@ class Lowering {
     if (op.is_product && (node.input(0).count() == 0 || node.input(1).count() == 0))
       return store(constant({}, node.dtype()), result);
     KernelStep step{{.outputs = {result}, .name = node.name()}, &op, node.attrs()};
+    step.is_for_training = trains_;
     if (op.infer_more) {
       for (const TensorType& type : op.infer_more(node.inputs(), node.attrs()))
         step.outputs.push_back(new_operand(type, order_of(op.output_arrangement, std::ssize(type.shape))));
@@ -322,6 +330,7 @@ class Lowering {
   }
 
   const Target& target_;
+  const bool trains_;
   TensorTest is_invariant_;
   Schedule schedule_;
   NodeMap<Value> values_;

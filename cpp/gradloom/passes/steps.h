@@ -88,6 +88,8 @@ struct KernelStep : Computation {
   int replaceable = -1;
   // The second input's buffer is a PackStep's output; its dtype and layout are those of the original.
   bool has_packed_weights = false;
+  // Its graph updates weights or gradients, which take more rounding under fast math than an inference may have.
+  bool is_for_training = false;
 };
 
 // How a backend packs a product's weights. The same memory packed in equal forms gives the same bytes.

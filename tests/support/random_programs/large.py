@@ -118,6 +118,8 @@ def check(seed, contexts, log):
     program = Program(seed, not any(ctx.fast_math for ctx in contexts.values()))
     tolerance = 0 if program.is_exact else 1e-4
     mode = program.random.choice(["forward", "frozen", "backward", "accumulate", "step", "step"])
+    if not program.is_exact and mode not in ("forward", "frozen") and any("avx512_vnni" in name for name in contexts):
+        tolerance = 2**-6  # Rounding both operands to bfloat16 gives errors of about 2**-9, and this is 8 times that.
     trains_input, last = program.random.random() < 0.3, f"v{len(program.lines) - 1}"
     log += [f"{mode}; x0 is trained: {trains_input}", str({name: x.shape for name, x in program.leaves.items()})]
     log += program.lines

@@ -2,6 +2,7 @@
 #include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/gemm/macro_kernel.h"
 #include "gradloom/backends/cpu/gemm/packing.h"
+#include "gradloom/backends/cpu/gemm/partial_sums.h"
 #include "gradloom/backends/cpu/maps/map_program.h"
 
 namespace gradloom::cpu {
@@ -16,8 +17,8 @@ class BlockedJob final : public Job {
         config_(config),
         b_packer_(problem, tile, setting),
         streams_(step, problem),
-        output_size_(element_count(step.shape())) {
-    constexpr double kCyclesPerPartialSum = 0.3;
+        partial_sums_(element_count(step.shape()), config.k_shards, setting),
+        float_kernels_(setting.kernels) {
     for (GemmProblem::Part& part : problem_.parts) {
       for (Offsets* offsets : {&part.a_rows, &part.a_columns, &part.c_rows}) offsets->tabulate(*setting.tables);
       if (config.b_source != BSource::PackedBefore) part.b_rows.tabulate(*setting.tables);
@@ -26,8 +27,7 @@ class BlockedJob final : public Job {
       reserve(workspace_bytes, problem.padding->bytes());
       padding_tasks_ = problem.padding->tasks(setting);
     }
-    partial_sums_at_ = reserve(workspace_bytes, byte_size(DType::Float32, (config.k_shards - 1) * output_size_));
-    summing_tasks_ = task_count(setting, kCyclesPerPartialSum * static_cast<double>(output_size_ * config.k_shards));
+    partial_sums_at_ = reserve(workspace_bytes, partial_sums_.bytes());
     if (config.b_source == BSource::PackedTogether)
       packed_b_at_ = reserve(workspace_bytes, byte_size(DType::Float32, b_packer_.floats()));
     lay_out_scratch(step, setting);
@@ -36,7 +36,7 @@ class BlockedJob final : public Job {
   void run(const Frame& frame) const override {
     std::byte *a = frame.operands[0], *b = frame.operands[1];
     if (problem_.padding) {
-      problem_.padding->fill(frame, *tile_.kernels, padding_tasks_);
+      problem_.padding->fill(frame, float_kernels_, padding_tasks_);
       a = frame.workspace;
     }
     if (config_.b_source == BSource::PackedTogether) {
@@ -49,7 +49,7 @@ class BlockedJob final : public Job {
                          [&](int64_t first, int64_t end, std::byte* scratch) {
                            for (int64_t task = first; task < end; ++task) run_task(frame, a, b, task, scratch);
                          });
-    if (config_.k_shards > 1) add_partial_sums(frame);
+    partial_sums_.add_up(frame, frame.workspace + partial_sums_at_);
   }
 
  private:
@@ -79,7 +79,7 @@ class BlockedJob final : public Job {
     const auto take = [&](int64_t bytes) { return reserve(scratch_bytes, bytes); };
     const auto take_offsets = [&](int64_t count) { return take(count * sizeof(int64_t)); };
     room_ = {take_offsets(mc), take_offsets(mc), take_offsets(kc), take_offsets(kc), take_offsets(1)};
-    if (config_.b_source == BSource::PackedPerBlock) room_.b = take(kc * nc * sizeof(float));
+    if (config_.b_source == BSource::PackedPerBlock) room_.b = take(tile_.depth(kc) * nc * sizeof(float));
     if (config_.packs_a) room_.a = take(a_packer_.emplace(problem_, tile_, config_, tables).bytes());
     if (problem_.a_type.is_narrow()) room_.wide_a = take(a_widener_.emplace(problem_, tile_, config_, tables).bytes());
     if (problem_.register_epilogue) return;
@@ -97,19 +97,6 @@ class BlockedJob final : public Job {
     return config_.b_source == BSource::PackedBefore || config_.b_source == BSource::PackedTogether;
   }
 
-  float* partial_sums(const Frame& frame, int64_t shard) const {
-    return reinterpret_cast<float*>(frame.workspace + partial_sums_at_) + (shard - 1) * output_size_;
-  }
-
-  void add_partial_sums(const Frame& frame) const {
-    const MapFunction add = find_named(tile_.kernels->float_maps, "add");
-    frame.for_each_range(output_size_, summing_tasks_, [&](int64_t first, int64_t end, std::byte*) {
-      const MapValue total{frame.operand(2) + first, -1};
-      for (int64_t shard = 1; shard < config_.k_shards; ++shard)
-        add(frame.operand(2) + first, total, {partial_sums(frame, shard) + first, -1}, total, end - first);
-    });
-  }
-
   void run_task(const Frame& frame, std::byte* a, std::byte* b, int64_t task_number, std::byte* scratch) const {
     int64_t number = task_number;
     const auto digit = [&](int64_t base) { return base == 1 ? 0 : std::exchange(number, number / base) % base; };
@@ -123,7 +110,7 @@ class BlockedJob final : public Job {
 
     a = problem_.a_type.at(a, problem_.a_items.at(item));
     if (b_is_packed())
-      b += (b_packer_.start_of(part_index) + item * round_up(problem_.n, tile_.nr) * part.b_rows.count()) *
+      b += (b_packer_.start_of(part_index) + item * round_up(problem_.n, tile_.nr) * tile_.depth(part.b_rows.count())) *
            sizeof(float);
     else
       b = problem_.b_type.at(b, problem_.b_items.at(item));
@@ -137,7 +124,8 @@ class BlockedJob final : public Job {
       const auto operand = [&](int index, int64_t offset) {
         return index < 0 ? nullptr : frame.operand(index) + offset;
       };
-      task.c = k_shard > 0 ? partial_sums(frame, k_shard) : operand(epilogue->output, start);
+      task.c = k_shard > 0 ? partial_sums_.of_shard(frame, frame.workspace + partial_sums_at_, k_shard)
+                           : operand(epilogue->output, start);
       task.epilogue = {problem_.sums_over_batch && frame.accumulates ? task.c : operand(epilogue->addend, start),
                        operand(epilogue->bias, problem_.is_grouped ? start : 0), epilogue->relu,
                        operand(epilogue->gate, start)};
@@ -155,10 +143,11 @@ class BlockedJob final : public Job {
     const GemmProblem::Part& part = task.part;
     const bool is_first = k.first == task.k.first, is_last = k.end == task.k.end;
     const int64_t* const a_columns = part.a_columns.range(k.first, k.size(), task.room<int64_t>(room_.a_columns));
-    GemmArgs args{.b_stride = tile_.nr, .k = k.size()};
+    GemmArgs args{.b_stride = tile_.nr};
     const int64_t panel_stride = place_b(task, n, k, args);
     for_each_block(span, config_.mc, [&](Range m) {
       args.m = m.size();
+      args.k = k.size();
       if (map_epilogue_) {
         args.c = task.room<float>(room_.sums) + (m.first - span.first) % sums_row_count_ * sums_stride_;
         args.c_rows = sums_rows_.get();
@@ -197,14 +186,15 @@ class BlockedJob final : public Job {
         GemmArgs args = whole;
         args.a_rows += m.first - block.m.first;
         args.c_rows += m.first - block.m.first;
-        args.a_columns += k.first - block.k.first;
-        args.b += panel * panel_stride + (k.first - block.k.first) * args.b_stride;
+        const int64_t skipped = tile_.depth(k.first - block.k.first);
+        args.a_columns += skipped;
+        args.b += panel * panel_stride + skipped * args.b_stride;
         args.c += column;
         args.epilogue = shifted(args.epilogue, column);
         args.m = m.size();
-        args.k = k.size();
+        args.k = tile_.depth(k.size());
         if ((m.first - block.m.first) % tile_.mr != 0) args.a_access = std::min(args.a_access, AAccess::Grouped);
-        if (k.first % kKR != 0) args.a_access = AAccess::Indexed;
+        if (skipped % kKR != 0 || k.first % kKR != 0) args.a_access = AAccess::Indexed;
         macro_kernel(tile_, args, std::min(tile_.nr, n - column), panel_stride);
       }
     }
@@ -214,8 +204,8 @@ class BlockedJob final : public Job {
   int64_t place_b(const Task& task, Range n, Range k, GemmArgs& args) const {
     const Offsets& rows = task.part.b_rows;
     if (b_is_packed()) {
-      args.b = reinterpret_cast<float*>(task.b) + n.first * rows.count() + k.first * tile_.nr;
-      return tile_.nr * rows.count();
+      args.b = reinterpret_cast<float*>(task.b) + n.first * tile_.depth(rows.count()) + tile_.depth(k.first) * tile_.nr;
+      return tile_.nr * tile_.depth(rows.count());
     }
     args.b_rows = rows.range(k.first, k.size(), task.room<int64_t>(room_.b_rows));
     if (config_.b_source == BSource::InPlace) {
@@ -225,10 +215,10 @@ class BlockedJob final : public Job {
     float* const packed = task.room<float>(room_.b);
     const ElementType& type = problem_.b_type;
     type.kernels_in(*tile_.kernels)
-        .pack_b(packed, tile_.nr * k.size(), tile_.nr, type.at(task.b, n.first * problem_.b_column_stride), args.b_rows,
-                problem_.b_column_stride, k.size(), n.size());
+        .pack_b(packed, tile_.nr * tile_.depth(k.size()), tile_.nr, type.at(task.b, n.first * problem_.b_column_stride),
+                args.b_rows, problem_.b_column_stride, k.size(), n.size());
     args.b = packed;
-    return tile_.nr * k.size();
+    return tile_.nr * tile_.depth(k.size());
   }
 
   void place_a(const Task& task, Range m, Range k, const int64_t* columns, GemmArgs& args) const {
@@ -248,6 +238,8 @@ class BlockedJob final : public Job {
   BlockedConfig config_;
   BPacker b_packer_;
   RowStreams streams_;
+  PartialSums partial_sums_;
+  const Kernels& float_kernels_;
   std::optional<APacker> a_packer_;
   std::optional<AWidener> a_widener_;
   std::optional<MapEpilogue> map_epilogue_;
@@ -255,8 +247,8 @@ class BlockedJob final : public Job {
   struct {
     int64_t a_rows, c_rows, a_columns, b_rows, owner, a = 0, wide_a = 0, b = 0, sums = 0, epilogue = 0;
   } room_{};  // Offsets into a thread's scratch memory.
-  int64_t output_size_, sums_stride_ = 0, sums_row_count_ = 1;
-  int64_t partial_sums_at_, packed_b_at_ = 0, padding_tasks_ = 1, summing_tasks_;
+  int64_t sums_stride_ = 0, sums_row_count_ = 1;
+  int64_t partial_sums_at_, packed_b_at_ = 0, padding_tasks_ = 1;
 };
 
 }  // namespace

@@ -45,13 +45,14 @@ int64_t pick_shards(const Setting& setting, std::string_view name, int64_t model
 // As few panels as can cover N, and those as narrow as can be.
 Tile modelled_tile(const GemmProblem& problem, const Kernels& preferred) {
   constexpr int64_t kChannelwiseMR = 7;  // The most rows that the channelwise kernel takes at once.
-  const Kernels& kernels = problem.n <= preferred.width / 2 ? narrower(preferred) : preferred;
+  const Kernels& kernels =
+      preferred.packing == Packing::Plain && problem.n <= preferred.width / 2 ? narrower(preferred) : preferred;
   const int64_t needed = ceil_div(problem.n, kernels.width),
                 vectors = ceil_div(needed, ceil_div(needed, kernels.tile_vectors));
   return {&kernels, problem.is_channelwise ? kChannelwiseMR : kernels.mr[vectors - 1], vectors * kernels.width};
 }
 
-Tile choose_tile(const GemmProblem& problem, const Setting& setting) {
+Tile choose_plain_tile(const GemmProblem& problem, const Setting& setting) {
   const Tile modelled = modelled_tile(problem, setting.kernels);
   if (problem.is_channelwise) return modelled;
   const Kernels &wide = setting.kernels, &narrow = narrower(wide);
@@ -66,6 +67,41 @@ Tile choose_tile(const GemmProblem& problem, const Setting& setting) {
   return nr == modelled.nr ? modelled : Tile{&kernels, kernels.mr[nr / kernels.width - 1], nr};
 }
 
+// bfloat16 doubles the speed of the multipliers, and leaves an error of some 2^-8 in each product. Training takes that
+// in its stride. It would move a deep network's logits by tenths, so inference needs weights that have it already.
+bool takes_pairs(const GemmProblem& problem, const Setting& setting) {
+  constexpr int64_t kLeastN = 32, kLeastK = 32;  // With less, rounding a costs more than it saves.
+  const bool may_round = setting.fast_math && (problem.is_for_training || problem.b_type.dtype == DType::BFloat16);
+  if (!may_round || !setting.kernels.pairs || problem.is_channelwise || problem.a_type.is_narrow()) return false;
+  const auto splits_a_pair = [](const Band& band) { return band.k.first % 2 || band.k.end % 2; };
+  int64_t all_k = 0;
+  for (const GemmProblem::Part& part : problem.parts) {
+    if (std::ranges::any_of(part.bands, splits_a_pair)) return false;
+    all_k += part.a_columns.count();
+  }
+  return problem.n >= kLeastN && all_k >= kLeastK;
+}
+
+bool takes_quads(const GemmProblem& problem, const Setting& setting) {
+  constexpr int64_t kMostN = 24, kMostTriedN = 56;  // Beyond that, plain vectors are full enough.
+  constexpr int64_t kLeastK = 32;                   // Adding up a group's lanes takes as long as a dozen steps.
+  constexpr int64_t kLeastM = 32;                   // To repay packing a b that is no weight.
+  const bool pays =
+      problem.n <= kMostN && problem.k() >= kLeastK && (!problem.is_filter_gradient || problem.m() >= kLeastM);
+  const auto has_whole_groups = [](const GemmProblem::Part& part) {
+    return part.a_columns.is_grouped() && part.a_columns.count() % kKR == 0 && part.bands.empty();
+  };
+  return setting.kernels.quads && problem.n <= kMostTriedN && !problem.is_channelwise && !problem.a_type.is_narrow() &&
+         !problem.b_type.is_narrow() && std::ranges::all_of(problem.parts, has_whole_groups) &&
+         setting.choice.pick("quads", pays, {0, 1});
+}
+
+Tile choose_blocked_tile(const GemmProblem& problem, const Setting& setting) {
+  if (takes_pairs(problem, setting)) return modelled_tile(problem, *setting.kernels.pairs);
+  if (takes_quads(problem, setting)) return modelled_tile(problem, *setting.kernels.quads);
+  return choose_plain_tile(problem, setting);
+}
+
 class BlockedChooser {
  public:
   BlockedChooser(const GemmProblem& problem, const Tile& tile, const Setting& setting)
@@ -73,10 +109,10 @@ class BlockedChooser {
     config_.b_source = source_of_b();
     is_large_ = is_large();
     if (is_large_ && config_.b_source == BSource::PackedPerBlock) {
-      is_large_ = panels_ * tile.nr * problem.k() <= kMostSharedFloats;
+      is_large_ = panels_ * tile.nr * tile.depth(problem.k()) <= kMostSharedFloats;
     }
     if (config_.b_source == BSource::PackedPerBlock && problem.count() == 1) {
-      const bool fits = panels_ * tile.nr * problem.k() <= 4 * kMostSharedFloats;
+      const bool fits = panels_ * tile.nr * tile.depth(problem.k()) <= 4 * kMostSharedFloats;
       const bool shares = fits && setting.choice.pick("share_b", is_large_, {0, 1});
       if (shares) config_.b_source = BSource::PackedTogether;
       is_large_ = is_large_ && shares;
@@ -96,20 +132,25 @@ class BlockedChooser {
   BSource source_of_b() const {
     if (problem_.b_is_packed) return BSource::PackedBefore;
     const bool is_a_panel = problem_.parts.size() == 1 && problem_.b_column_stride == 1 && problem_.n == tile_.nr &&
-                            problem_.parts[0].b_rows.stride() == tile_.nr && !problem_.b_type.is_narrow();
+                            problem_.parts[0].b_rows.stride() == tile_.nr && !problem_.b_type.is_narrow() &&
+                            tile_.is_plain();
     return is_a_panel || problem_.is_channelwise ? BSource::InPlace : BSource::PackedPerBlock;
   }
 
   // A panel's share of level 2, but deep enough to hide the traffic of c and no deeper than helps.
   int64_t deepest_kc() const {
     constexpr int64_t kLeast = 384, kMost = 1024;
-    return std::clamp(kPanelFloats / tile_.nr, kLeast, kMost);
+    return std::clamp(kPanelFloats / tile_.nr, kLeast, kMost) * (tile_.is_paired() ? 2 : 1);
+  }
+
+  double products_per_vector() const {
+    return tile_.kernels->width * (tile_.is_plain() ? 1 : tile_.is_paired() ? 2 : kKR);
   }
 
   bool is_large() const {
     constexpr double kVectorProductsPerThread = 2e6;  // Most of a millisecond.
     constexpr int64_t kLeastM = 160;                  // Enough to cut into several shards of many tiles.
-    const double vector_products = real(problem_.m()) * real(problem_.n * problem_.k()) / tile_.kernels->width;
+    const double vector_products = real(problem_.m()) * real(problem_.n * problem_.k()) / products_per_vector();
     return problem_.count() == 1 && !problem_.is_channelwise && problem_.m() >= kLeastM && problem_.k() > kShallowK &&
            panels_ >= 2 && vector_products >= kVectorProductsPerThread * real(setting_.threads);
   }
@@ -121,7 +162,7 @@ class BlockedChooser {
     constexpr int64_t kMostMc = 96;            // A multiple of most MRs, and enough to repay fetching a panel of b.
     constexpr int64_t kTenthsOfCacheForA = 3;  // The rest holds two panels of b and the lines of c.
     const int64_t block_bytes = core_cache_bytes() * kTenthsOfCacheForA / 10,
-                  row_bytes = byte_size(DType::Float32, even_block(problem_.k(), deepest_kc(), kKcUnit));
+                  row_bytes = byte_size(DType::Float32, tile_.depth(even_block(problem_.k(), deepest_kc(), kKcUnit)));
     config_.is_serial = setting_.threads == 1;
     config_.m_shards = ceil_div(problem_.m(), std::min(block_bytes / row_bytes, kMostMc));
     if (config_.is_serial) return;
@@ -137,7 +178,7 @@ class BlockedChooser {
     constexpr double kPerPackedB = 0.15, kPerCopiedB = 0.5, kPerTransposedB = 0.8, kPerA = 0.3;
     constexpr double kPerTask = 500;
     const double per_product =
-        (problem_.is_channelwise ? kPerChannelwiseProduct : kPerVectorProduct) / tile_.kernels->width;
+        (problem_.is_channelwise ? kPerChannelwiseProduct : kPerVectorProduct) / products_per_vector();
     const double per_b = config_.b_source != BSource::PackedPerBlock ? kPerPackedB
                          : problem_.b_column_stride == 1             ? kPerCopiedB
                                                                      : kPerTransposedB;
@@ -211,7 +252,7 @@ class BlockedChooser {
   bool is_worth_packing_a(int64_t panels) const {
     constexpr int64_t kLeastPanels = 12, kLeastK = 128, kLeastPanelsAcrossLines = 4;
     const GemmProblem::Part& part = problem_.parts[0];
-    if (problem_.is_channelwise) return false;
+    if (problem_.is_channelwise || !tile_.is_plain()) return tile_.is_paired();
     const bool is_grouped = part.a_columns.is_grouped();
     if (!is_grouped && part.a_rows.inner_stride() != 1) return false;
     const bool pays = is_grouped ? panels >= kLeastPanels && problem_.k() >= kLeastK
@@ -227,6 +268,7 @@ class BlockedChooser {
     if (problem_.is_channelwise) return kChannelwiseKc;
     const bool goes_deep = is_large_ || (!a_lies_across_lines() && !(packs_b() && m <= kFewRows));
     if (goes_deep) return deepest_kc();
+    if (tile_.is_paired()) return 2 * kShallowKc;
     // Where b's columns are contiguous, a block reads as many bytes of each whatever their type.
     return problem_.b_type.is_narrow() && problem_.b_column_stride != 1 && !a_lies_across_lines() ? 2 * kShallowKc
                                                                                                   : kShallowKc;
@@ -238,9 +280,10 @@ class BlockedChooser {
     constexpr int64_t kShortMc = 96;      // Where all of b is near, short blocks write c in long stretches.
     constexpr int64_t kMostMc = 240, kEighthsOfCacheForA = 3;  // The block shares level 2 with a panel of b.
     if (is_large_) return m;
+    if (panels_ == 1 && tile_.is_paired()) return kShortMc;
     if (panels_ == 1 || problem_.is_channelwise) return kUnreusedMc;
     const bool b_is_near = k <= config_.kc && k * n <= cache_floats_ / 4;
-    return b_is_near ? kShortMc : std::min(cache_floats_ * kEighthsOfCacheForA / 8 / config_.kc, kMostMc);
+    return b_is_near ? kShortMc : std::min(cache_floats_ * kEighthsOfCacheForA / 8 / tile_.depth(config_.kc), kMostMc);
   }
 
   int64_t nc_limit(int64_t n, int64_t k, bool has_one_block_of_rows) const {
@@ -254,7 +297,7 @@ class BlockedChooser {
     if (!packs_b()) return n;
     if (has_one_block_of_rows && k > kShallowK)
       return problem_.b_column_stride == 1 ? kPieceRowBytes / problem_.b_type.bytes : kTransposedPieceNc;
-    return std::max(cache_floats_ / config_.kc, kLeastPackedNc);
+    return std::max(cache_floats_ / tile_.depth(config_.kc), kLeastPackedNc);
   }
 
   void size_blocks() {
@@ -325,10 +368,32 @@ std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Sett
                       tasks};
 }
 
+// Blocks of about 64 by 64 channels repay their transforms, and leave room in the cache for a few dozen tiles.
+WinogradConfig divide_winograd_gradient(const GemmProblem& problem, const Setting& setting, int64_t side) {
+  constexpr int64_t kChannels = 64, kLeastTiles = 16, kMostTiles = 128, kTenthsOfCache = 7;
+  const GemmProblem::Plain3x3& conv = *problem.plain_3x3;
+  const Tile tile = choose_plain_tile(problem, setting);
+  WinogradConfig config{side, ceil_div(conv.images.channels, kChannels),
+                        ceil_div(tile.panels(problem.n), ceil_div(kChannels, tile.nr))};
+  const int64_t tiles = config.tiles(conv.images.batch, conv), blocks = config.m_shards * config.n_shards,
+                channels =
+                    staggered(ceil_div(conv.images.channels, config.m_shards)) + ceil_div(problem.n, config.n_shards),
+                fitting =
+                    core_cache_bytes() * kTenthsOfCache / 10 / byte_size(DType::Float32, config.points() * channels);
+  if (blocks < 4 * setting.threads)
+    config.k_shards = std::clamp<int64_t>(tiles / kLeastTiles, 1, setting.threads / std::gcd(blocks, setting.threads));
+  const int64_t most =
+      setting.choice.pick("kc", std::clamp(fitting, kLeastTiles, kMostTiles), {16, 24, 32, 48, 64, 128});
+  config.kc = even_block(ceil_div(tiles, config.k_shards), most, 1);
+  return config;
+}
+
 // Whether or not b is packed yet.
 std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const Setting& setting) {
   constexpr int64_t kLeastChannels = 24;  // With fewer, the transforms cost more than the products that they save.
   constexpr int64_t kTilesPerFetch = 12;  // Fetching a weight from memory takes as long as using it on so many tiles.
+  // In training, every run transforms the weights or their gradient, and the direct method may have bfloat16.
+  constexpr int64_t kTilesPerTransform = 18, kPairedPercent = 55;
   constexpr int64_t kMostFifthsOfDirect = 4;  // The transforms take the last fifth.
   // Every shard reads all the weights, so one may outgrow the cache rather than be very small.
   constexpr int64_t kLeastTilesPerShard = 25, kMostTilesPerShard = 96;
@@ -338,20 +403,25 @@ std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const 
   // By the whole batch, so that all slices agree. A side of 1 is the direct method.
   const auto cost = [&](int64_t side) {
     const WinogradConfig config{side};
-    return config.points() * std::max(config.tiles(conv.whole_batch, conv), kTilesPerFetch);
+    const int64_t tiles = config.tiles(conv.whole_batch, conv);
+    if (!problem.is_for_training) return config.points() * std::max(tiles, kTilesPerFetch);
+    if (side > 1) return config.points() * (tiles * 4 / 3 + kTilesPerTransform);
+    return config.points() * tiles * (takes_pairs(problem, setting) ? kPairedPercent : 100) / 100;
   };
   WinogradConfig config{cost(4) < cost(2) ? 4 : 2};
   if (cost(config.side) * 5 >= cost(1) * kMostFifthsOfDirect) return std::nullopt;
   if ((config.side = setting.choice.pick("winograd", config.side, {0, 2, 4})) == 0) return std::nullopt;
+  if (problem.is_filter_gradient) return divide_winograd_gradient(problem, setting, config.side);
 
   const int64_t tiles = config.tiles(conv.images.batch, conv), threads = setting.threads,
                 tile_bytes = byte_size(DType::Float32, config.points() * staggered(conv.images.channels));
   const int64_t fitting = std::clamp(core_cache_bytes() / 2 / tile_bytes, kLeastTilesPerShard, kMostTilesPerShard);
   config.m_shards = ceil_div(tiles, setting.choice.pick("mc", fitting, {12, 18, 25, 36, 50, 72, 100, 200}));
   if (config.m_shards > threads) config.m_shards = std::min(round_up(config.m_shards, threads), tiles);
-  const int64_t panels = choose_tile(problem, setting).panels(problem.n);
+  const int64_t panels = choose_plain_tile(problem, setting).panels(problem.n);
   config.n_shards =
       pick_shards(setting, "n_shards", std::min(panels, threads / std::gcd(config.m_shards, threads)), panels);
+  if (!problem.b_is_packed) config.b_source = config.m_shards == 1 ? BSource::PackedPerBlock : BSource::PackedTogether;
   return config;
 }
 
@@ -408,20 +478,25 @@ std::string ProductConfig::describe() const {
   }
   if (const auto* winograd = std::get_if<WinogradConfig>(&algorithm)) {
     return text("winograd ", winograd->side, ", tile ", tile.mr, "x", tile.nr, ", shards ", winograd->m_shards, "x",
-                winograd->n_shards);
+                winograd->n_shards, winograd->kc ? text("x", winograd->k_shards, ", kc ", winograd->kc) : "");
   }
   const auto& it = std::get<BlockedConfig>(algorithm);
-  return text("tile ", tile.mr, "x", tile.nr, ", block ", it.mc, "x", it.nc, "x", it.kc, ", shards ", it.m_shards, "x",
-              it.n_shards, "x", it.k_shards, it.packs_a ? ", packs a" : "",
-              it.b_source == BSource::PackedTogether ? ", shares b" : "");
+  return text("tile ", tile.mr, "x", tile.nr,
+              tile.is_plain()    ? ""
+              : tile.is_paired() ? " in bfloat16"
+                                 : " in quads",
+              ", block ", it.mc, "x", it.nc, "x", it.kc, ", shards ", it.m_shards, "x", it.n_shards, "x", it.k_shards,
+              it.packs_a ? ", packs a" : "", it.b_source == BSource::PackedTogether ? ", shares b" : "");
 }
 
 ProductConfig choose_config(const GemmProblem& problem, const Setting& setting) {
-  const Tile tile = choose_tile(problem, setting);
-  if (const auto winograd = problem.b_is_packed ? choose_winograd(problem, setting) : std::nullopt)
-    return {tile, *winograd};
-  if (const auto skinny = choose_skinny(problem, setting)) return {tile, *skinny};
-  return {tile, BlockedChooser(problem, tile, setting).config(), choose_sparse(problem, setting)};
+  const bool may_transform = problem.b_is_packed || problem.is_for_training;
+  if (const auto winograd = may_transform ? choose_winograd(problem, setting) : std::nullopt)
+    return {choose_plain_tile(problem, setting), *winograd};
+  if (const auto skinny = choose_skinny(problem, setting)) return {modelled_tile(problem, setting.kernels), *skinny};
+  const Tile tile = choose_blocked_tile(problem, setting);
+  return {tile, BlockedChooser(problem, tile, setting).config(),
+          tile.is_plain() ? choose_sparse(problem, setting) : std::vector<SparseConfig>()};
 }
 
 bool should_read_narrow(const GemmProblem& problem, const Setting& setting) {
@@ -445,12 +520,12 @@ bool should_read_narrow(const GemmProblem& problem, const Setting& setting) {
 
 bool should_take_epilogue(const GemmProblem& problem, const Setting& setting, bool is_sliced) {
   constexpr int64_t kDeepRatio = 8;  // With a K this many times M and N, sharding it gains more than an epilogue.
-  if (choose_winograd(problem, setting)) return problem.register_epilogue.has_value();
+  if (choose_winograd(problem, setting)) return problem.register_epilogue && !problem.is_filter_gradient;
   if (!is_sliced && problem.k() > kDeepRatio * std::max(problem.m(), problem.n)) {
     GemmProblem bare = problem;
     bare.has_epilogue = false;
     // If the threads shard K, none of them holds a finished sum.
-    if (BlockedChooser(bare, choose_tile(bare, setting), setting).config().k_shards > 1) return false;
+    if (BlockedChooser(bare, choose_blocked_tile(bare, setting), setting).config().k_shards > 1) return false;
   }
   return problem.register_epilogue || (problem.parts.size() == 1 && problem.parts[0].c_rows.stride() &&
                                        !problem.is_grouped && !problem.is_channelwise);

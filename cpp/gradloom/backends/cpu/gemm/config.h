@@ -13,6 +13,11 @@ struct Tile {
   int64_t mr, nr;
 
   int64_t panels(int64_t n) const { return ceil_div(n, nr); }
+  // Whether both operands are rounded to bfloat16 as they are packed, two steps along K to a float.
+  bool is_paired() const { return kernels->packing == Packing::Pairs; }
+  bool is_plain() const { return kernels->packing == Packing::Plain; }
+  // The floats that `k` steps take once they are packed.
+  int64_t depth(int64_t k) const { return is_paired() ? (k + 1) / 2 : k; }
 };
 
 // b is packed by an earlier step, by all threads before they start on the product, or by each task for itself.
@@ -41,11 +46,15 @@ struct SkinnyConfig {
   int64_t nc, tasks;
 };
 
-// Winograd's F(side x side, 3 x 3), on weights that were transformed as they were packed.
+// Winograd's F(side x side, 3 x 3). Packing the weights transforms them.
 struct WinogradConfig {
   int64_t side;
   int64_t m_shards, n_shards;
+  BSource b_source = BSource::PackedBefore;
+  // For a filter's gradient, whose K is the tiles: a task transforms `kc` of them at a time.
+  int64_t k_shards = 1, kc = 0;
 
+  const Winograd& transforms(const Tile& tile) const { return tile.kernels->winograd[side / 4]; }
   int64_t points() const { return (side + 2) * (side + 2); }
   int64_t tiles(int64_t batch, const GemmProblem::Plain3x3& conv) const {
     return batch * ceil_div(conv.height, side) * ceil_div(conv.width, side);

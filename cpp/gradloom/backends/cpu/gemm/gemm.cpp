@@ -17,7 +17,8 @@ JobPtr product_job(const KernelStep& step, const GemmProblem& problem, const Pro
                    const Setting& setting) {
   JobPtr dense;
   if (const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm))
-    dense = winograd_job(problem, config.tile, *winograd, setting);
+    dense =
+        (problem.is_filter_gradient ? winograd_gradient_job : winograd_job)(problem, config.tile, *winograd, setting);
   else if (const auto* skinny = std::get_if<SkinnyConfig>(&config.algorithm))
     dense = skinny_job(step, problem, *skinny, setting);
   else
@@ -56,20 +57,21 @@ int replaceable_input(const KernelStep& product) {
 
 int64_t packed_bytes(const GemmProblem& problem, const ProductConfig& config, const Setting& setting) {
   const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm);
-  const int64_t bytes = byte_size(DType::Float32, BPacker(problem, config.tile, setting).floats());
-  return winograd ? bytes / 9 * winograd->points() : bytes;
+  return byte_size(DType::Float32, winograd ? winograd_packed_floats(problem, config.tile, *winograd, setting)
+                                            : BPacker(problem, config.tile, setting).floats());
 }
 
 // Apart from Winograd's side, nothing in the form depends on M, so graphs of all batch sizes share one packed copy.
 std::optional<PackedForm> packed_form(const KernelStep& product, const Setting& setting) {
   const GemmProblem problem(product);
   // The second input of a filter's gradient is a batch, not weights.
-  if (product.op->name == "conv_filter_grad" || !should_pack_b_before(problem, setting)) return std::nullopt;
+  if (problem.is_filter_gradient || !should_pack_b_before(problem, setting)) return std::nullopt;
   const ProductConfig config = config_once_packed(problem, setting);
   const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm);
   const int64_t bytes = packed_bytes(problem, config, setting);
   if (bytes == 0) return std::nullopt;
-  Ints format{winograd ? winograd->side : 0, config.tile.nr, problem.n, problem.b_column_stride};
+  Ints format{winograd ? winograd->side : 0, config.tile.nr, static_cast<int64_t>(config.tile.kernels->packing),
+              problem.n, problem.b_column_stride};
   problem.b_items.describe(format);
   for (const GemmProblem::Part& part : problem.parts) part.b_rows.describe(format);
   return PackedForm{bytes, format, winograd != nullptr};

@@ -14,6 +14,10 @@ JobPtr blocked_job(const KernelStep& step, const GemmProblem& problem, const Til
 JobPtr skinny_job(const KernelStep& step, const GemmProblem& problem, const SkinnyConfig& config,
                   const Setting& setting);
 JobPtr winograd_job(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config, const Setting& setting);
+JobPtr winograd_gradient_job(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
+                             const Setting& setting);
+int64_t winograd_packed_floats(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
+                               const Setting& setting);
 JobPtr winograd_pack_job(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
                          const Setting& setting);
 // Runs `dense` unless one of the config's sparse ways is cheaper for the operands at hand.

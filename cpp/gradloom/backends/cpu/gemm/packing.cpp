@@ -5,7 +5,8 @@ namespace gradloom::cpu {
 BPacker::BPacker(const GemmProblem& problem, const Tile& tile, const Setting& setting) : tile_(tile) {
   constexpr double kCyclesPerFloat = 0.5;
   for (const GemmProblem::Part& part : problem.parts)
-    starts_.push_back(floats() + problem.b_items.count() * round_up(problem.n, tile.nr) * part.b_rows.count());
+    starts_.push_back(floats() +
+                      problem.b_items.count() * round_up(problem.n, tile.nr) * tile.depth(part.b_rows.count()));
   tasks_ = task_count(setting, kCyclesPerFloat * static_cast<double>(floats()));
 }
 
@@ -25,12 +26,13 @@ void BPacker::run(const Frame& frame, const GemmProblem& problem, float* packed)
       const Offsets& rows = problem.parts[part].b_rows;
       const Range steps = shards_k ? shard_of(rows.count(), kRowsTogether, shards, shard) : Range{0, rows.count()},
                   n = shards_k ? Range{0, problem.n} : shard_of(problem.n, nr, shards, shard);
-      float* const out = packed + starts_[part] + (item * round_up(problem.n, nr) + n.first) * rows.count();
+      const int64_t depth = tile_.depth(rows.count());
+      float* const out = packed + starts_[part] + (item * round_up(problem.n, nr) + n.first) * depth;
       const std::byte* const b =
           problem.b_type.at(frame.operands[1], problem.b_items.at(item) + n.first * problem.b_column_stride);
       for_each_block(steps, kRowsAtOnce, [&](Range k) {
-        pack(out + k.first * nr, nr * rows.count(), nr, b, rows.range(k.first, k.size(), room), problem.b_column_stride,
-             k.size(), n.size());
+        pack(out + tile_.depth(k.first) * nr, nr * depth, nr, b, rows.range(k.first, k.size(), room),
+             problem.b_column_stride, k.size(), n.size());
       });
     }
   });
@@ -38,19 +40,34 @@ void BPacker::run(const Frame& frame, const GemmProblem& problem, float* packed)
 
 APacker::APacker(const GemmProblem& problem, const Tile& tile, const BlockedConfig& config, OffsetTables& tables)
     : tile_(tile), blocks_(config.keeps_a ? ceil_div(config.k_per_shard(problem), config.kc) : 1) {
-  const int64_t panels = config.mc / tile.mr, stride = staggered(tile.mr * config.kc);
-  block_floats_ = panels * stride;
-  rows_ = tables.table_of({{{panels, stride}, {tile.mr, kKR}}});
-  columns_ = tables.table_of({{{config.kc / kKR, tile.mr * kKR}, {kKR, 1}}});
+  const int64_t depth = tile.depth(config.kc);
+  if (!tile.is_paired()) {
+    const int64_t panels = config.mc / tile.mr, stride = staggered(tile.mr * depth);
+    block_floats_ = panels * stride;
+    step_ = tile.mr * kKR;
+    access_ = AAccess::Packed;
+    rows_ = tables.table_of({{{panels, stride}, {tile.mr, kKR}}});
+    columns_ = tables.table_of({{{depth / kKR, step_}, {kKR, 1}}});
+    return;
+  }
+  // Pairs keep the order that a has, so that rounding needs no transposition.
+  const bool is_by_rows = problem.parts[0].a_columns.inner_stride() == 1;
+  const int64_t row_stride = is_by_rows ? staggered(depth) : 1;
+  step_ = is_by_rows ? 1 : staggered(config.mc);
+  block_floats_ = is_by_rows ? config.mc * row_stride : depth * step_;
+  access_ = is_by_rows ? AAccess::Grouped : AAccess::Indexed;
+  rows_ = tables.table_of({{{config.mc, row_stride}}});
+  columns_ = tables.table_of({{{depth, step_}}});
 }
 
 void APacker::place(GemmArgs& args, int64_t index, bool packs, float* memory) const {
   float* const packed = memory + (blocks_ > 1 ? index * block_floats_ : 0);
-  if (packs) tile_.kernels->pack_a(args, packed, rows_.get(), tile_.mr * kKR);
+  if (packs) tile_.kernels->pack_a(args, packed, rows_.get(), step_);
   args.a = packed;
   args.a_rows = rows_.get();
   args.a_columns = columns_.get();
-  args.a_access = AAccess::Packed;
+  args.a_access = access_;
+  args.k = tile_.depth(args.k);
 }
 
 AWidener::AWidener(const GemmProblem& problem, const Tile& tile, const BlockedConfig& config, OffsetTables& tables)

@@ -1,4 +1,4 @@
-// Float32 copies of a product's operands, laid out for the micro-kernels.
+// Copies of a product's operands, laid out for the micro-kernels.
 #pragma once
 
 #include "gradloom/backends/cpu/gemm/config.h"
@@ -21,7 +21,7 @@ class BPacker {
   int64_t tasks_;
 };
 
-// Packs blocks of a into a thread's scratch memory, in panels of MR rows.
+// Packs blocks of a into a thread's scratch memory, in panels of MR rows or in pairs.
 class APacker {
  public:
   APacker(const GemmProblem& problem, const Tile& tile, const BlockedConfig& config, OffsetTables& tables);
@@ -32,7 +32,8 @@ class APacker {
 
  private:
   Tile tile_;
-  int64_t block_floats_, blocks_;
+  int64_t block_floats_, blocks_, step_;
+  AAccess access_;
   OffsetTables::Table rows_, columns_;
 };
 

@@ -111,6 +111,11 @@ struct Convolution {
     problem.c_items = {{{groups, c_channels}}};
   }
 
+  bool is_plain_3x3() const {
+    constexpr Window::Pair kOnes{1, 1};
+    return groups == 1 && window.kernel == Window::Pair{3, 3} && window.stride == kOnes && window.dilation == kOnes;
+  }
+
   Window window;
   int64_t groups, batch, inputs, outputs;
   Window::Pair size, result_size;
@@ -128,14 +133,12 @@ void describe_conv(GemmProblem& problem, const KernelStep& step) {
   problem.parts = {{conv.window_corners(x, !bands.empty()), conv.within_window(x), conv.filter_rows(),
                     conv.result_rows(!bands.empty()), bands}};
   conv.set_groups(problem, conv.group_inputs(), conv.group_outputs());
-  constexpr Window::Pair kOnes{1, 1};
-  if (conv.groups == 1 && conv.window.kernel == Window::Pair{3, 3} && conv.window.stride == kOnes &&
-      conv.window.dilation == kOnes) {
-    problem.plain_3x3 = {x, conv.result_size[0], conv.result_size[1], step.attrs.list("shape")[0]};
-  }
+  if (conv.is_plain_3x3())
+    problem.plain_3x3 = {false, x, conv.result_size[0], conv.result_size[1], step.attrs.list("shape")[0]};
 }
 
 void describe_filter_grad(GemmProblem& problem, const KernelStep& step) {
+  problem.is_filter_gradient = true;
   const Convolution conv(step, step.inputs[0].layout.shape, step.inputs[1].layout.shape);
   const PaddedImages& x = problem.padding.emplace(conv.padded_input());
   const auto bands = !conv.may_have_bands()
@@ -146,6 +149,7 @@ void describe_filter_grad(GemmProblem& problem, const KernelStep& step) {
   problem.parts = {{conv.within_window(x), conv.window_corners(x, !bands.empty()), conv.result_rows(!bands.empty()),
                     conv.filter_rows(), bands}};
   conv.set_groups(problem, conv.group_inputs(), conv.group_outputs());
+  if (conv.is_plain_3x3()) problem.plain_3x3 = {false, x, conv.result_size[0], conv.result_size[1], conv.batch};
 }
 
 // Along one axis, the input positions phase, phase + stride, ... all meet the same taps, which are evenly spaced. The
@@ -215,6 +219,10 @@ void describe_input_grad(GemmProblem& problem, const KernelStep& step) {
   }
   problem.b_column_stride = conv.outputs;
   conv.set_groups(problem, conv.group_outputs(), conv.group_inputs());
+  if (!conv.is_plain_3x3()) return;
+  const PaddedImages turned{
+      conv.batch, g.height, g.width, g.channels, 2 - conv.window.before[0], 2 - conv.window.before[1]};
+  problem.plain_3x3 = {true, turned, conv.size[0], conv.size[1], step.attrs.list("shape")[0]};
 }
 
 }  // namespace
@@ -262,6 +270,7 @@ GemmProblem::GemmProblem(const KernelStep& step)
       b_is_packed(step.has_packed_weights),
       sums_over_batch(step.sums_over_batch),
       has_epilogue(step.epilogue),
+      is_for_training(step.is_for_training),
       register_epilogue(EpilogueOperands::of(step)) {
   if (step.op == &kMatmul)
     describe_matmul(*this, step);

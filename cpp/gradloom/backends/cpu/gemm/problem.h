@@ -62,10 +62,12 @@ struct GemmProblem {
     std::vector<Band> bands{};  // Empty, or covering all rows in order.
   };
 
-  // A forward convolution with 3 x 3 filters and no stride, dilation or groups.
+  // A convolution with 3 x 3 filters and no stride, dilation or groups, or one of its gradients. That of the input is
+  // itself such a convolution, with the filters turned round.
   struct Plain3x3 {
-    PaddedImages images;
-    int64_t height, width;  // Of the result.
+    bool is_turned;
+    PaddedImages images;    // The first operand.
+    int64_t height, width;  // Of the result or, for the filter's gradient, of the second operand.
     int64_t whole_batch;    // Before a region cut it into slices.
   };
 
@@ -81,7 +83,7 @@ struct GemmProblem {
   int64_t n = 0, b_column_stride = 1;
   // Where each matrix of a batch, or each group of a convolution, starts.
   Offsets a_items, b_items, c_items;
-  bool is_grouped = false;
+  bool is_grouped = false, is_filter_gradient = false;
   // A depthwise convolution: a has a column per channel too.
   bool is_channelwise = false;
   std::optional<PaddedImages> padding;  // What a is read from, if not the first operand itself.
@@ -89,7 +91,7 @@ struct GemmProblem {
 
   ElementType a_type, b_type;
   bool b_is_packed;  // By an earlier step, and then as float32 whatever its type.
-  bool sums_over_batch, has_epilogue;
+  bool sums_over_batch, has_epilogue, is_for_training;
   // Absent if the epilogue is a general map, for which the sums go to scratch memory first.
   std::optional<EpilogueOperands> register_epilogue;
 };

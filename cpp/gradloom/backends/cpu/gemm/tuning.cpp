@@ -13,7 +13,9 @@ namespace {
 // More than a level-3 cache usually holds.
 constexpr int64_t kFarBytes = 64 << 20;
 
-bool shapes_packed_weights(const Knob& knob) { return knob.first == "nr" || knob.first == "winograd"; }
+bool shapes_packed_weights(const Knob& knob) {
+  return knob.first == "nr" || knob.first == "quads" || knob.first == "winograd";
+}
 
 template <class List>
 std::string joined_by_x(const List& numbers) {
@@ -49,13 +51,14 @@ std::string packing_key(const KernelStep& product) {
 
 std::string job_key(KernelStep product, const Setting& setting) {
   product.name.clear();
-  std::string key =
-      text(Step(product).label(), ": ", operand_text(product, 0), " by ", operand_text(product, 1),
-           window_text(product, product.shape()), product.inputs[0].batch_axis >= 0 ? ", in a slice" : "");
+  std::string key = text(Step(product).label(), ": ", operand_text(product, 0), " by ", operand_text(product, 1),
+                         window_text(product, product.shape()), product.inputs[0].batch_axis >= 0 ? ", in a slice" : "",
+                         setting.fast_math && product.is_for_training ? ", in training" : "");
   if (!product.has_packed_weights) return key;
   const ProductConfig config = choose_config(GemmProblem(product), setting);
   const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm);
-  return text(key, ", packed by ", config.tile.nr, winograd ? text(" for winograd ", winograd->side) : "");
+  return text(key, ", packed by ", config.tile.nr, config.tile.is_plain() ? "" : " interleaved",
+              winograd ? text(" for winograd ", winograd->side) : "");
 }
 
 // In every dtype this byte makes a number that is neither zero nor subnormal, either of which would change the time.

@@ -1,14 +1,68 @@
-// 3x3 convolution by Winograd's method: up to four times fewer products, for a few bits of precision. Only with
-// fast_math. A tile here is a square of output pixels, and a row of the GEMMs, of which there is one per point.
+// 3x3 convolution, and its input's gradient, by Winograd's method: up to four times fewer products, for a few bits of
+// precision. A tile here is a square of output pixels, and a row of the GEMMs, of which there is one per point.
 #include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/gemm/macro_kernel.h"
+#include "gradloom/backends/cpu/gemm/winograd_tiles.h"
 
 namespace gradloom::cpu {
 namespace {
 
-const Winograd& transforms_of(const Tile& tile, const WinogradConfig& config) {
-  return tile.kernels->winograd[config.side / 4];
-}
+// Transformed weights are [panel][point][input channel][NR], in the order in which a task reads them.
+class FilterTransform {
+ public:
+  FilterTransform(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config, const Setting& setting)
+      : transform_(config.transforms(tile).filter),
+        pack_(problem.b_type.kernels_in(*tile.kernels).pack_b),
+        type_(problem.b_type),
+        rows_(problem.parts[0].b_rows),
+        is_turned_(problem.plain_3x3->is_turned),
+        column_stride_(problem.b_column_stride),
+        n_(problem.n),
+        k_(problem.plain_3x3->images.channels),
+        nr_(tile.nr),
+        points_(config.points()),
+        tasks_(task_count(setting, static_cast<double>(points_ * k_ * n_) / 4)) {}
+
+  int64_t point_stride() const { return k_ * nr_ | kMaxWidth; }
+  int64_t panel_floats() const { return points_ * point_stride(); }
+  int64_t floats() const { return ceil_div(n_, nr_) * panel_floats(); }
+
+  void one_panel(const Frame& frame, int64_t column, Range inputs, float* panel) const {
+    constexpr int64_t kTaps = 9;
+    const int64_t tap_stride = kInputs * nr_ + kMaxWidth;
+    alignas(64) float taps[kTaps * (kInputs * kMaxTileVectors + 1) * kMaxWidth];
+    int64_t room[kInputs];
+    for_each_block(inputs, kInputs, [&](Range block) {
+      for (int64_t tap = 0; tap < kTaps; ++tap) {
+        pack_(taps + (is_turned_ ? kTaps - 1 - tap : tap) * tap_stride, 0, nr_,
+              type_.at(frame.operands[1], column * column_stride_),
+              rows_.range(tap * k_ + block.first, block.size(), room), column_stride_, block.size(),
+              std::min(nr_, n_ - column));
+      }
+      transform_(taps, tap_stride, block.size() * nr_, panel + block.first * nr_, point_stride());
+    });
+  }
+
+  void all_panels(const Frame& frame, float* out) const {
+    const int64_t blocks = ceil_div(k_, kInputs);
+    frame.for_each_range(ceil_div(n_, nr_) * blocks, tasks_, [&](int64_t first, int64_t end, std::byte*) {
+      for (int64_t item = first; item < end; ++item) {
+        const int64_t panel = item / blocks, input = item % blocks * kInputs;
+        one_panel(frame, panel * nr_, {input, std::min(input + kInputs, k_)}, out + panel * panel_floats());
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kInputs = kMaxWidth;  // Taken at once, so that turned filters are transposed in squares.
+
+  decltype(Winograd::filter) transform_;
+  decltype(OperandKernels::pack_b) pack_;
+  ElementType type_;
+  Offsets rows_;
+  bool is_turned_;
+  int64_t column_stride_, n_, k_, nr_, points_, tasks_;
+};
 
 // A task transforms a shard of the tiles, and then takes them through its panels one by one, to the finished output.
 class WinogradJob final : public Job {
@@ -16,98 +70,75 @@ class WinogradJob final : public Job {
   WinogradJob(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config, const Setting& setting)
       : tile_(tile),
         config_(config),
-        transforms_(transforms_of(tile, config)),
         epilogue_(*problem.register_epilogue),
-        images_(problem.plain_3x3->images),
+        tiles_(problem, config.side),
+        filters_(problem, tile, config, setting),
         n_(problem.n),
-        height_(problem.plain_3x3->height),
-        width_(problem.plain_3x3->width),
-        tiles_down_(ceil_div(height_, config.side)),
-        tiles_across_(ceil_div(width_, config.side)),
-        tiles_(images_.batch * tiles_down_ * tiles_across_) {
-    images_.padded_height = tiles_down_ * config.side + 2;
-    images_.padded_width = tiles_across_ * config.side + 2;
-    workspace_bytes = images_.bytes();
-    padding_tasks_ = images_.tasks(setting);
-
-    const int64_t m = ceil_div(tiles_, config.m_shards), row_stride = staggered(images_.channels);
+        k_(problem.plain_3x3->images.channels) {
+    const int64_t m = ceil_div(tiles_.count(), config.m_shards), row_stride = staggered(k_);
     input_stride_ = m * row_stride | kMaxWidth;
     sums_stride_ = m * tile.nr | kMaxWidth;
-    scratch_bytes = byte_size(DType::Float32, config.points() * (input_stride_ + sums_stride_));
+    const int64_t own_panel = config.b_source == BSource::PackedPerBlock ? filters_.panel_floats() : 0;
+    scratch_bytes = byte_size(DType::Float32, config.points() * (input_stride_ + sums_stride_) + own_panel);
+    if (config.b_source == BSource::PackedTogether) workspace_bytes = byte_size(DType::Float32, filters_.floats());
     input_rows_ = setting.tables->table_of({{{m, row_stride}}});
     sums_rows_ = setting.tables->table_of({{{m, tile.nr}}});
-    channels_ = setting.tables->table_of({{{images_.channels, 1}}});
+    channels_ = setting.tables->table_of({{{k_, 1}}});
   }
 
   void run(const Frame& frame) const override {
-    images_.fill(frame, *tile_.kernels, padding_tasks_);
+    float* weights = frame.operand(1);
+    if (config_.b_source == BSource::PackedTogether)
+      filters_.all_panels(frame, weights = reinterpret_cast<float*>(frame.workspace));
     frame.for_each_task(config_.m_shards * config_.n_shards, [&](int64_t task, std::byte* scratch) {
-      run_task(frame, task / config_.n_shards, task % config_.n_shards, reinterpret_cast<float*>(scratch));
+      run_task(frame, weights, shard_of(tiles_.count(), 1, config_.m_shards, task / config_.n_shards),
+               shard_of(n_, tile_.nr, config_.n_shards, task % config_.n_shards), reinterpret_cast<float*>(scratch));
     });
   }
 
  private:
-  struct Corner {
-    int64_t image, row, column;
-  };
-
-  Corner corner_of(int64_t tile) const {
-    return {tile / tiles_across_ / tiles_down_, tile / tiles_across_ % tiles_down_ * config_.side,
-            tile % tiles_across_ * config_.side};
-  }
-
-  void run_task(const Frame& frame, int64_t m_shard, int64_t n_shard, float* inputs) const {
-    const int64_t first = Frame::shard_start(tiles_, config_.m_shards, m_shard),
-                  m = Frame::shard_start(tiles_, config_.m_shards, m_shard + 1) - first, k = images_.channels,
-                  nr = tile_.nr, points = config_.points();
-    for (int64_t i = 0; i < m; ++i) {
-      const auto [image, row, column] = corner_of(first + i);
-      const float* corner = reinterpret_cast<float*>(frame.workspace) + image * images_.image_size() +
-                            row * images_.row_size() + column * k;
-      transforms_.input(corner, images_.row_size(), k, inputs + input_rows_[i], input_stride_);
-    }
-    float* const sums = inputs + points * input_stride_;
+  void run_task(const Frame& frame, const float* weights, Range tiles, Range columns, float* inputs) const {
+    const Winograd& transforms = config_.transforms(tile_);
+    const int64_t m = tiles.size(), nr = tile_.nr, points = config_.points();
+    for (int64_t i = 0; i < m; ++i)
+      transforms.input(frame.operand(0), tiles_.inputs(tiles.first + i).offsets, k_, inputs + input_rows_[i],
+                       input_stride_);
+    float *const sums = inputs + points * input_stride_, *const own_panel = sums + points * sums_stride_;
     GemmArgs args{.a_rows = input_rows_.get(),
                   .a_columns = channels_.get(),
                   .a_access = AAccess::Grouped,
                   .b_stride = nr,
                   .c_rows = sums_rows_.get(),
                   .m = m,
-                  .k = k};
-    const Range columns = shard_of(n_, nr, config_.n_shards, n_shard);
+                  .k = k_};
     for (int64_t column = columns.first; column < columns.end; column += nr) {
+      const bool is_own = config_.b_source == BSource::PackedPerBlock;
+      if (is_own) filters_.one_panel(frame, column, {0, k_}, own_panel);
+      const float* const panel = is_own ? own_panel : weights + column / nr * filters_.panel_floats();
       for (int64_t point = 0; point < points; ++point) {
         args.a = inputs + point * input_stride_;
-        args.b = frame.operand(1) + (column * points + point * nr) * k;
+        args.b = panel + point * filters_.point_stride();
         args.c = sums + point * sums_stride_;
-        macro_kernel(tile_, args, std::min(nr, round_up(n_ - column, tile_.kernels->width)), k * nr);
+        macro_kernel(tile_, args, std::min(nr, round_up(n_ - column, tile_.kernels->width)), filters_.point_stride());
       }
-      for (int64_t i = 0; i < m; ++i) store_tile(frame, corner_of(first + i), column, sums + sums_rows_[i]);
+      const auto operand = [&](int index) { return index < 0 ? nullptr : frame.operand(index) + column; };
+      for (int64_t i = 0; i < m; ++i) {
+        transforms.output(sums + sums_rows_[i], sums_stride_,
+                          {.c = operand(epilogue_.output),
+                           .c_rows = tiles_.results(tiles.first + i).offsets,
+                           .n = std::min(nr, n_ - column),
+                           .epilogue = {operand(epilogue_.addend), operand(epilogue_.bias), epilogue_.relu,
+                                        operand(epilogue_.gate)}});
+      }
     }
-  }
-
-  void store_tile(const Frame& frame, Corner corner, int64_t first_column, const float* sums) const {
-    int64_t pixels[16], *pixel = pixels;
-    for (int64_t row = corner.row; row < corner.row + config_.side; ++row) {
-      for (int64_t column = corner.column; column < corner.column + config_.side; ++column)
-        *pixel++ = row < height_ && column < width_ ? ((corner.image * height_ + row) * width_ + column) * n_ : -1;
-    }
-    const auto operand = [&](int index) { return index < 0 ? nullptr : frame.operand(index) + first_column; };
-    transforms_.output(
-        sums, sums_stride_,
-        {.c = operand(epilogue_.output),
-         .c_rows = pixels,
-         .n = std::min(tile_.nr, n_ - first_column),
-         .epilogue = {operand(epilogue_.addend), operand(epilogue_.bias), epilogue_.relu, operand(epilogue_.gate)}});
   }
 
   Tile tile_;
   WinogradConfig config_;
-  const Winograd& transforms_;
   EpilogueOperands epilogue_;
-  PaddedImages images_;
-  int64_t n_, height_, width_, tiles_down_, tiles_across_, tiles_;
-  int64_t padding_tasks_, input_stride_, sums_stride_;
+  WinogradTiles tiles_;
+  FilterTransform filters_;
+  int64_t n_, k_, input_stride_, sums_stride_;
   OffsetTables::Table input_rows_, sums_rows_, channels_;
 };
 
@@ -118,23 +149,15 @@ JobPtr winograd_job(const GemmProblem& problem, const Tile& tile, const Winograd
   return std::make_unique<WinogradJob>(problem, tile, config, setting);
 }
 
-// Packed weights are [panel][point][input channel][NR], in the order in which a task reads them.
+int64_t winograd_packed_floats(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
+                               const Setting& setting) {
+  return FilterTransform(problem, tile, config, setting).floats();
+}
+
 JobPtr winograd_pack_job(const GemmProblem& problem, const Tile& tile, const WinogradConfig& config,
                          const Setting& setting) {
-  constexpr int64_t kTaps = 9;
-  const int64_t n = problem.n, k = problem.plain_3x3->images.channels, nr = tile.nr, points = config.points();
-  const int64_t tasks = task_count(setting, static_cast<double>(points * k * n));
-  return make_job([=, type = problem.b_type](const Frame& frame) {
-    frame.for_each_range(tile.panels(n) * k, tasks, [&](int64_t first, int64_t end, std::byte*) {
-      float taps[kTaps * kMaxTileVectors * kMaxWidth];
-      for (int64_t item = first; item < end; ++item) {
-        const int64_t column = item / k * nr, input = item % k, outputs = std::min(nr, n - column);
-        type.loader_in (*tile.kernels)({type.at(frame.operands[1], input * n + column), k * n, 1}, {taps, nr, 1}, kTaps,
-                                       outputs);
-        transforms_of(tile, config)
-            .filter(taps, nr, outputs, nr, frame.operand(2) + column * points * k + input * nr, k * nr);
-      }
-    });
+  return make_job([filters = FilterTransform(problem, tile, config, setting)](const Frame& frame) {
+    filters.all_panels(frame, frame.operand(2));
   });
 }
 

@@ -12,21 +12,6 @@
 namespace gradloom::cpu {
 namespace {
 
-template <int kVectors, int kMR = kMRs[kVectors - 1]>
-constexpr void add_micro_kernels(Kernels& kernels) {
-  if constexpr (kMR > 0) {
-    kernels.mr[kVectors - 1] = kMRs[kVectors - 1];
-    kernels.micro_kernel[kVectors - 1][kMR - 1] = micro_kernel<AAccess::Indexed, kMR, kVectors>;
-    if constexpr (kMR == kMRs[kVectors - 1]) {
-      kernels.grouped_micro_kernel[kVectors - 1] = micro_kernel<AAccess::Grouped, kMR, kVectors>;
-      kernels.packed_micro_kernel[kVectors - 1] = micro_kernel<AAccess::Packed, kMR, kVectors>;
-    }
-    add_micro_kernels<kVectors, kMR - 1>(kernels);
-  } else if constexpr (kVectors < kMaxTileVectors) {
-    add_micro_kernels<kVectors + 1>(kernels);
-  }
-}
-
 template <class Element>
 constexpr OperandKernels kOperandKernels{pack_b<Element>, skinny_by_rows<Element>, skinny_by_dots<Element>};
 
@@ -42,8 +27,7 @@ constexpr Kernels all_kernels() {
                   .sparse_vectors = kSparseVectors,
                   .list_nonzeros = list_nonzeros,
                   .sparse_rows = sparse_rows,
-                  .winograd = {{winograd_filter<2>, winograd_input<2>, winograd_output<2>},
-                               {winograd_filter<4>, winograd_input<4>, winograd_output<4>}},
+                  .winograd = {kWinograd<2>, kWinograd<4>},
                   .float_maps = kFloatMaps,
                   .integer_maps = kIntegerMaps,
                   .float_folds = kFloatFolds,
@@ -75,7 +59,7 @@ constexpr Kernels all_kernels() {
                   .attention_grad_tile = attention_grad_tile,
                   .rotate = rotate,
                   .spin_fma = spin_fma};
-  add_micro_kernels<1>(kernels);
+  add_micro_kernels<1, true>(kernels);
   return kernels;
 }
 

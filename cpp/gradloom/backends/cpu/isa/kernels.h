@@ -104,14 +104,19 @@ using CopyFunction = void (*)(const Grid& from, const Grid& to, int64_t rows, in
 using FoldFunction = void (*)(void* out, const void* in, int64_t rows, int64_t columns);
 using RowFunction = void (*)(const float* in, float* out, int64_t rows, int64_t columns, float epsilon);
 
-// Winograd's F(m x m, 3 x 3), over contiguous channels. The (m + 2)^2 transformed values lie `point_stride` apart.
+// Reads a square of pixels, whose offsets are `pixels`, and writes whole vectors of each transformed value.
+using WinogradTransform = void (*)(const float* images, const int64_t* pixels, int64_t channels, float* points,
+                                   int64_t point_stride);
+
+// Winograd's F(m x m, 3 x 3), over contiguous channels. The (m + 2)^2 transformed values lie `point_stride` apart, and
+// a pixel with a negative offset lies outside the image.
 struct Winograd {
-  // One input channel's nine taps, for `outputs` of the `width` columns of a panel.
-  void (*filter)(const float* taps, int64_t tap_stride, int64_t outputs, int64_t width, float* points,
-                 int64_t point_stride);
-  void (*input)(const float* corner, int64_t row_stride, int64_t channels, float* points, int64_t point_stride);
-  // Applies the epilogue and stores the tile's pixels, whose offsets are c_rows; a negative one lies outside the image.
+  // One input channel's nine taps, for `width` columns of a panel.
+  void (*filter)(const float* taps, int64_t tap_stride, int64_t width, float* points, int64_t point_stride);
+  WinogradTransform input, result_gradient;
+  // Each applies the epilogue, and stores at the offsets c_rows: a tile's pixels, or the nine taps.
   void (*output)(const float* points, int64_t point_stride, const GemmArgs& args);
+  void (*filter_gradient)(const float* points, int64_t point_stride, const GemmArgs& args);
 };
 
 using SkinnyKernel = void (*)(const Grid& a, const Grid& b, const Grid& c, int64_t m, int64_t n, int64_t k);
@@ -163,9 +168,17 @@ struct Named {
 
 struct QuantizedKernels;
 
+// What a set of micro-kernels multiplies. The sets that are not plain have nothing but those, and their packing.
+enum class Packing {
+  Plain,
+  Pairs,  // Both operands are rounded to bfloat16, with two steps along K in a float's room. They count as one step.
+  Quads,  // b has the KR steps of a group side by side, for each column. a must be grouped.
+};
+
 struct Kernels {
   const char* name;
-  int width;  // Floats in a vector.
+  int width;  // Columns in a vector.
+  Packing packing = Packing::Plain;
 
   // micro_kernel[v - 1][r - 1] computes tiles of r rows by at most v vectors; m is a multiple of r.
   int tile_vectors;         // The largest v.
@@ -175,7 +188,8 @@ struct Kernels {
   MicroKernel grouped_micro_kernel[kMaxTileVectors], packed_micro_kernel[kMaxTileVectors];
   // Each column has its own a: a[a_rows[i] + a_columns[p] + j].
   MicroKernel channelwise;
-  // Copies a to out[out_rows[i] + p / KR * group_step + p % KR].
+  // Copies a to out[out_rows[i] + p / KR * group_step + p % KR]. Pair p goes to out[out_rows[i] + p * group_step],
+  // where either the pairs or the rows are neighbours.
   void (*pack_a)(const GemmArgs& args, float* out, const int64_t* out_rows, int64_t group_step);
   OperandKernels float32, float16, bfloat16;
 
@@ -218,7 +232,9 @@ struct Kernels {
   // Runs nothing but independent multiply-adds, and returns the number of floating-point operations.
   double (*spin_fma)(int64_t iterations);
 
-  const QuantizedKernels* quantized;  // Like the name, this is set when the machine's instruction sets are listed.
+  // Like the name, these are set when the machine's instruction sets are listed.
+  const QuantizedKernels* quantized;
+  const Kernels *pairs, *quads;  // Null if there are none.
 };
 
 }  // namespace gradloom::cpu

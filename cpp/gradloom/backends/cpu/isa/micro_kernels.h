@@ -17,7 +17,9 @@ constexpr int kMRs[kMaxTileVectors] = {8, 6, 4, 0};
 
 // With every register in use, the compiler would shuffle the sums about and load b again for each row.
 INLINE void add_product(Vec& sum, Vec a, Vec b) {
-#if defined(WITH_AVX2)
+#if defined(GRADLOOM_PAIRS)
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(WITH_AVX2)
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else
   sum += a * b;
@@ -35,8 +37,8 @@ INLINE void store_vector(const GemmArgs& args, Vec sum, int64_t row_offset, int6
 }
 
 // Out of line, as only a matrix's last columns come here.
-[[gnu::noinline]] void store_ragged_tile(const GemmArgs& args, const Vec* sums, const int64_t* c_rows, int rows,
-                                         int vectors) {
+[[gnu::noinline, maybe_unused]] void store_ragged_tile(const GemmArgs& args, const Vec* sums, const int64_t* c_rows,
+                                                       int rows, int vectors) {
   const GemmArgs local = args;
   const int64_t last = (vectors - 1) * kWidth;
   for (int r = 0; r < rows; ++r) {
@@ -167,6 +169,22 @@ void micro_kernel(const GemmArgs& args) {
   }
 }
 
+template <int kVectors, bool kReadsPacked, int kMR = kMRs[kVectors - 1]>
+constexpr void add_micro_kernels(Kernels& kernels) {
+  if constexpr (kMR > 0) {
+    kernels.mr[kVectors - 1] = kMRs[kVectors - 1];
+    kernels.micro_kernel[kVectors - 1][kMR - 1] = micro_kernel<AAccess::Indexed, kMR, kVectors>;
+    if constexpr (kMR == kMRs[kVectors - 1]) {
+      kernels.grouped_micro_kernel[kVectors - 1] = micro_kernel<AAccess::Grouped, kMR, kVectors>;
+      if constexpr (kReadsPacked)
+        kernels.packed_micro_kernel[kVectors - 1] = micro_kernel<AAccess::Packed, kMR, kVectors>;
+    }
+    add_micro_kernels<kVectors, kReadsPacked, kMR - 1>(kernels);
+  } else if constexpr (kVectors < kMaxTileVectors) {
+    add_micro_kernels<kVectors + 1, kReadsPacked>(kernels);
+  }
+}
+
 template <int kMR>
 INLINE void channelwise_rows(const GemmArgs& args, int64_t first) {
   for_each_vector(args.n, [&](int64_t column, auto access) INLINED {
@@ -181,7 +199,7 @@ INLINE void channelwise_rows(const GemmArgs& args, int64_t first) {
   });
 }
 
-void channelwise(const GemmArgs& given) {
+[[maybe_unused]] void channelwise(const GemmArgs& given) {
   const GemmArgs args = given;
   int64_t first = 0;
   for (; first + 7 <= args.m && args.m != 9; first += 7) channelwise_rows<7>(args, first);
@@ -189,7 +207,7 @@ void channelwise(const GemmArgs& given) {
   for (; first < args.m; ++first) channelwise_rows<1>(args, first);
 }
 
-double spin_fma(int64_t iterations) {
+[[maybe_unused]] double spin_fma(int64_t iterations) {
   constexpr int kChains = kTileVectors == 4 ? 16 : 12;
   Vec sums[kChains];
   const Vec factor = splat(1 / static_cast<float>(iterations + 2));

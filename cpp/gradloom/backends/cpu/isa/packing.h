@@ -120,7 +120,7 @@ INLINE void copy_groups(const GemmArgs& args, int64_t first, float* out, const i
   }
 }
 
-void pack_a(const GemmArgs& given, float* out, const int64_t* out_rows, int64_t group_step) {
+[[maybe_unused]] void pack_a(const GemmArgs& given, float* out, const int64_t* out_rows, int64_t group_step) {
   const GemmArgs args = given;
   int64_t done = 0;
   if (args.a_access != AAccess::Indexed) {

@@ -53,6 +53,38 @@ INLINE void gather_results(const Vec (&m)[6], Vec (&y)[4]) {
   y[3] = b + 8 * d + m[5];
 }
 
+// A filter's gradient takes the transposes of gather_results and spread_taps.
+INLINE void spread_results(const Vec (&y)[2], Vec (&m)[4]) {
+  m[0] = y[0];
+  m[1] = y[0] + y[1];
+  m[2] = y[0] - y[1];
+  m[3] = -y[1];
+}
+
+INLINE void spread_results(const Vec (&y)[4], Vec (&m)[6]) {
+  const Vec a = y[0] + y[2], b = y[1] + y[3], c = y[0] + 4 * y[2], d = y[1] + 4 * y[3];
+  m[0] = y[0];
+  m[1] = a + b;
+  m[2] = a - b;
+  m[3] = c + 2 * d;
+  m[4] = c - 2 * d;
+  m[5] = y[3];
+}
+
+INLINE void gather_taps(const Vec (&u)[4], Vec (&g)[3]) {
+  const Vec mean = (u[1] + u[2]) * 0.5f;
+  g[0] = u[0] + mean;
+  g[1] = (u[1] - u[2]) * 0.5f;
+  g[2] = mean + u[3];
+}
+
+INLINE void gather_taps(const Vec (&u)[6], Vec (&g)[3]) {
+  const Vec a = (u[1] + u[2]) * (-1.0f / 6), b = u[3] + u[4];
+  g[0] = u[0] * 0.25f + a + b * (1.0f / 24);
+  g[1] = (u[2] - u[1]) * (1.0f / 6) + (u[3] - u[4]) * (1.0f / 12);
+  g[2] = a + b * (1.0f / 6) + u[5];
+}
+
 // Applies a transform from kIn values to kOut along both axes of a square: read(row, column), write(row, column,
 // value).
 template <int kIn, int kOut, void (*kTransform)(const Vec (&)[kIn], Vec (&)[kOut])>
@@ -69,41 +101,46 @@ INLINE void along_both_axes(auto read, auto write) {
   }
 }
 
-template <int kTile>
-void winograd_filter(const float* taps, int64_t tap_stride, int64_t outputs, int64_t width, float* points,
-                     int64_t point_stride) {
+template <int kPoints>
+void transform_filter(const float* taps, int64_t tap_stride, int64_t width, float* points, int64_t point_stride) {
   for (int64_t n = 0; n < width; n += kWidth) {
-    const int64_t present = outputs > n ? smaller(outputs - n, kWidth) : 0;
-    along_both_axes<3, kTile + 2, spread_taps>(
-        [&](int row, int column) INLINED { return load(taps + (row * 3 + column) * tap_stride + n, present); },
+    along_both_axes<3, kPoints, spread_taps>(
+        [&](int row, int column) INLINED { return load(taps + (row * 3 + column) * tap_stride + n); },
         [&](int row, int column, Vec value)
-            INLINED { store(points + (row * (kTile + 2) + column) * point_stride + n, value); });
+            INLINED { store(points + (row * kPoints + column) * point_stride + n, value); });
   }
 }
 
-// Writes whole vectors, so each point needs room for the channels rounded up.
-template <int kTile>
-void winograd_input(const float* corner, int64_t row_stride, int64_t channels, float* points, int64_t point_stride) {
+template <int kSide, int kPoints, void (*kTransform)(const Vec (&)[kSide], Vec (&)[kPoints])>
+void to_points(const float* images, const int64_t* pixels, int64_t channels, float* points, int64_t point_stride) {
   for_each_vector(channels, [&](int64_t c, auto access) INLINED {
-    along_both_axes<kTile + 2, kTile + 2, mix_pixels>(
-        [&](int row, int column) INLINED { return access.load(corner + row * row_stride + column * channels + c); },
+    along_both_axes<kSide, kPoints, kTransform>(
+        [&](int row, int column) INLINED {
+          const int64_t pixel = pixels[row * kSide + column];
+          return pixel < 0 ? Vec{} : access.load(images + pixel + c);
+        },
         [&](int row, int column, Vec value)
-            INLINED { store(points + (row * (kTile + 2) + column) * point_stride + c, value); });
+            INLINED { store(points + (row * kPoints + column) * point_stride + c, value); });
   });
 }
 
-template <int kTile>
-void winograd_output(const float* points, int64_t point_stride, const GemmArgs& given) {
+template <int kPoints, int kSide, void (*kTransform)(const Vec (&)[kPoints], Vec (&)[kSide])>
+void from_points(const float* points, int64_t point_stride, const GemmArgs& given) {
   const GemmArgs args = given;
   for_each_vector(args.n, [&](int64_t n, auto access) INLINED {
-    along_both_axes<kTile + 2, kTile, gather_results>(
-        [&](int row, int column) INLINED { return load(points + (row * (kTile + 2) + column) * point_stride + n); },
+    along_both_axes<kPoints, kSide, kTransform>(
+        [&](int row, int column) INLINED { return load(points + (row * kPoints + column) * point_stride + n); },
         [&](int row, int column, Vec value) INLINED {
-          if (const int64_t pixel = args.c_rows[row * kTile + column]; pixel >= 0)
-            store_vector(args, value, pixel, n, access);
+          if (const int64_t place = args.c_rows[row * kSide + column]; place >= 0)
+            store_vector(args, value, place, n, access);
         });
   });
 }
+
+template <int kSide, int kPoints = kSide + 2>
+constexpr Winograd kWinograd{transform_filter<kPoints>, to_points<kPoints, kPoints, mix_pixels>,
+                             to_points<kSide, kPoints, spread_results>, from_points<kPoints, kSide, gather_results>,
+                             from_points<kPoints, 3, gather_taps>};
 
 }  // namespace
 }  // namespace gradloom::cpu

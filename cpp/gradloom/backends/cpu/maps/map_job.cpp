@@ -16,8 +16,8 @@ constexpr int64_t kLongRow = 192;
 // One accumulator takes at most this many tiles, which bounds the rounding error of a long sum.
 constexpr int64_t kMostTilesPerSum = 1024;
 constexpr int64_t kTransposedTileSide = 32, kPlainTileElements = 8192;
-// A smaller map is probably in cache.
-constexpr int64_t kPrefetchedElements = 64 << 10;
+// Operands with fewer in all are probably in cache.
+constexpr int64_t kPrefetchedElements = 96 << 10;
 
 using Addresses = std::array<std::byte*, kMaxMapOperands>;
 
@@ -119,7 +119,8 @@ class MapJob final : public Job {
     // One loop reads and writes memory at once. Several take turns, and leave it idle unless the next tile is
     // prefetched.
     const bool tiles_follow = tile_rows_ == 1 || height_ > tile_rows_;
-    if (program_.loop_count() > 1 && tiles_follow && element_count(map.shape()) >= kPrefetchedElements)
+    const int64_t operands = std::ssize(map.inputs) + std::ssize(map.outputs);
+    if (program_.loop_count() > 1 && tiles_follow && element_count(map.shape()) * operands >= kPrefetchedElements)
       find_streams(map);
     tasks_ = task_count(setting, program_.cycles_per_element() * static_cast<double>(element_count(map.shape())));
     // Few results, or long sums, are split into parts that are combined at the end.
@@ -182,7 +183,10 @@ class MapJob final : public Job {
     size_t index = 0;
     for (const auto* operands : {&map.inputs, &map.outputs}) {
       for (const Operand& operand : *operands) {
-        if (operand.dtype == DType::Float32 && operand.layout.is_row_major()) streams_.push_back(index);
+        const auto strides = operand.layout.strides.rbegin();
+        const bool tile_is_one_stretch =
+            strides[0] == 1 && (tile_rows_ == 1 ? strides[1] != 0 || height_ == 1 : strides[1] == length_);
+        if (operand.dtype == DType::Float32 && tile_is_one_stretch) streams_.push_back(index);
         ++index;
       }
     }
@@ -247,8 +251,9 @@ class MapJob final : public Job {
   void run_parts(const Frame& frame, int64_t first, int64_t end, std::byte* scratch) const {
     MapProgram::State state;
     program_.start(state, scratch);
-    Cursor cursor;
+    Cursor cursor, next;
     seek(cursor, frame, first_tile_of(first));
+    if (!streams_.empty()) seek(next, frame, first_tile_of(first));
     for (int64_t part = first; part < end; ++part) {
       const int64_t tiles = first_tile_of(part + 1) - first_tile_of(part);
       int64_t most_rows = 0, most_columns = 0;
@@ -256,10 +261,8 @@ class MapJob final : public Job {
         int64_t rows = rows_at(cursor), columns = columns_at(cursor);
         state.upcoming_count = std::ssize(streams_);
         state.upcoming_bytes = rows * columns * sizeof(float);
-        for (size_t i = 0; i < streams_.size(); ++i)
-          state.upcoming[i] =
-              cursor.operands[streams_[i]] +
-              (tile_rows_ == 1 && folds_rows_ && !folds_columns_ ? length_ * sizeof(float) : state.upcoming_bytes);
+        if (!streams_.empty()) step_on(next);
+        for (size_t i = 0; i < streams_.size(); ++i) state.upcoming[i] = next.operands[streams_[i]];
         program_.run_tile(state, cursor.operands.data(), rows, columns);
         // Long rows fold at once, which spares the accumulator's traffic.
         const bool folds_now = folds_columns_ && (folds_rows_ || tile_rows_ == 1 || length_ >= kLongRow);

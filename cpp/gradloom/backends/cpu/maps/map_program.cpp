@@ -383,7 +383,8 @@ MapEpilogue::MapEpilogue(const KernelStep& product, const Kernels& kernels, int6
     for (const auto& [buffer, dtype, layout, batch_axis] : *operands) {
       strides_.push_back({byte_size(dtype, layout.strides[0]), byte_size(dtype, layout.strides[1]),
                           buffer == product.outputs[0].buffer});
-      strides_.back().is_streamed = operands == &map_.inputs && !strides_.back().is_sums && dtype == DType::Float32 &&
+      const bool is_updated = operands == &map_.outputs && std::ranges::count(map_.inputs, buffer, &Operand::buffer);
+      strides_.back().is_streamed = !is_updated && !strides_.back().is_sums && dtype == DType::Float32 &&
                                     layout.strides[1] == 1 && layout.strides[0] != 0 &&
                                     (tile_rows_ == 1 || layout.strides[0] == tile_columns_);
     }

@@ -1,5 +1,6 @@
 // Calls back into the user's code.
 #include "gradloom/backends/cpu/primitives/primitives.h"
+#include "gradloom/backends/cpu/runtime/subnormals.h"
 #include "gradloom/ops/markers.h"
 
 namespace gradloom::cpu {
@@ -10,6 +11,7 @@ JobPtr host_call_job(const KernelStep& step, const Setting&) {
   return make_job([inputs, outputs, attrs = step.attrs](const Frame& frame) {
     std::copy_n(frame.operands, inputs->size(), inputs->begin());
     std::copy_n(frame.operands + inputs->size(), outputs->size(), outputs->begin());
+    const FlushScope as_usual(false);
     host_function(attrs)(*inputs, *outputs);
   });
 }

@@ -4,6 +4,7 @@
 
 #include "gradloom/backends/cpu/gemm/tuning.h"
 #include "gradloom/backends/cpu/kernel_table.h"
+#include "gradloom/backends/cpu/runtime/subnormals.h"
 #include "gradloom/backends/cpu/runtime/task_log.h"
 
 namespace gradloom::cpu {
@@ -90,6 +91,13 @@ struct Stage {
   JobPtr jobs[2]{};
   std::vector<std::byte*> operands{};
   std::vector<Motion> motions{};
+  bool flushes = false;
+
+  void run(const Frame& frame, bool is_larger = false) const {
+    if (!flushes) return jobs[is_larger]->run(frame);
+    const FlushScope scope(true);
+    jobs[is_larger]->run(frame);
+  }
 };
 
 class CpuExecutable final : public Executable {
@@ -107,6 +115,7 @@ class CpuExecutable final : public Executable {
       }
       for (const Step& inner : region->steps) stages_.push_back(sliced_stage(inner, *region, alone, factory));
     }
+    mark_flushing_stages();
     workspace_bytes_ = round_up(workspace_bytes_, kBufferAlignment);
     scratch_bytes_ = round_up(scratch_bytes_, kBufferAlignment);
     claim_.emplace(std::move(memory), workspace_bytes_ + scratch_bytes_ * pool_->threads());
@@ -138,6 +147,19 @@ class CpuExecutable final : public Executable {
   }
 
  private:
+  // State, and the gradients that only state depends on, may decay without end. What the caller gets stays exact.
+  void mark_flushing_stages() {
+    std::vector<bool> is_returned(plan_.buffers.size());
+    for (const Operand& output : plan_.outputs) is_returned[output.buffer] = true;
+    for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
+      const Step& step = *stage->step;
+      const bool leads_to_output = std::ranges::any_of(step.writes(), [&](int buffer) { return is_returned[buffer]; });
+      stage->flushes = !leads_to_output || plan_.writes_leaf(step);
+      if (!leads_to_output) continue;
+      for (int buffer : step.reads()) is_returned[buffer] = !plan_.buffers[buffer].is_read_before_written();
+    }
+  }
+
   Stage whole_stage(const Step& step, JobPtr job) {
     Stage stage{&step, {std::move(job)}};
     workspace_bytes_ = std::max(workspace_bytes_, stage.jobs[0]->workspace_bytes);
@@ -177,7 +199,7 @@ class CpuExecutable final : public Executable {
   }
 
   void run_whole(const Stage& stage, std::byte* memory) const {
-    stage.jobs[0]->run({stage.operands.data(), memory, scratch_of(memory, 0), scratch_bytes_, pool_.get(), false});
+    stage.run({stage.operands.data(), memory, scratch_of(memory, 0), scratch_bytes_, pool_.get(), false});
   }
 
   // A shard always gets the same slices, whichever thread carries it, so its partial sums never vary.
@@ -198,10 +220,10 @@ class CpuExecutable final : public Executable {
           operands[i] =
               stage.operands[i] + (first_sample + start) * per_sample + shard * per_shard + thread * per_thread;
         }
-        const Job& job = *stage.jobs[samples > region.batch / region.slices];
+        const bool is_larger = samples > region.batch / region.slices;
         std::byte* const workspace = scratch + address_bytes(stage);
-        job.run(
-            {operands, workspace, workspace + round_up(job.workspace_bytes, kBufferAlignment), 0, nullptr, slice > 0});
+        std::byte* const own = workspace + round_up(stage.jobs[is_larger]->workspace_bytes, kBufferAlignment);
+        stage.run({operands, workspace, own, 0, nullptr, slice > 0}, is_larger);
         if (seconds) seconds[position] += std::chrono::duration<double>(Clock::now() - began).count();
       }
     }

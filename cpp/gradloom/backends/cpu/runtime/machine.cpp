@@ -15,6 +15,8 @@ namespace cpu {
   extern const Kernels kKernels;                   \
   extern const QuantizedKernels kQuantizedKernels; \
   }
+DECLARE_KERNELS(avx512_bf16)
+DECLARE_KERNELS(avx512_quads)
 DECLARE_KERNELS(avx512_vnni)
 DECLARE_KERNELS(avx512)
 DECLARE_KERNELS(avx2_vnni)
@@ -37,7 +39,9 @@ std::vector<Kernels> list_usable_kernels() {
   [[maybe_unused]] const os::CpuFeatures has = os::cpu_features();
 #if defined(__x86_64__)
   if (has.avx512_vnni) add("avx512_vnni", avx512::kKernels, avx512_vnni::kQuantizedKernels);
+  if (has.avx512_bf16) usable.back().pairs = &avx512_bf16::kKernels;
   if (has.avx512) add("avx512", avx512::kKernels, avx512::kQuantizedKernels);
+  for (Kernels& each : usable) each.quads = &avx512_quads::kKernels;
   if (has.avx2_vnni) add("avx2_vnni", avx2::kKernels, avx2_vnni::kQuantizedKernels);
   if (has.avx2) add("avx2", avx2::kKernels, avx2::kQuantizedKernels);
 #endif

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradloom/backends/cpu/runtime/subnormals.h"
 #include "gradloom/backends/cpu/runtime/task_log.h"
 #include "gradloom/core/system.h"
 
@@ -119,6 +120,7 @@ struct ThreadPool::Team {
   }
 
   void attempt(int64_t task, int thread) {
+    const cpu::FlushScope like_caller(flushes);
     try {
       call(body, task, thread);
     } catch (...) {
@@ -131,6 +133,7 @@ struct ThreadPool::Team {
   std::vector<std::thread> workers;
   const void* body = nullptr;
   Call call = nullptr;
+  bool flushes = false;
   std::exception_ptr error;
   std::atomic<bool> failed = false, stopping = false;
   alignas(64) std::atomic<uint64_t> job_number = 0;
@@ -159,6 +162,7 @@ void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
   Team& team = *team_;
   team.body = body;
   team.call = call;
+  team.flushes = cpu::FlushScope::is_flushing();
   team.unfinished = tasks;
   team.callers_core.store(os::current_core(), std::memory_order_relaxed);
   const auto start_of = [&](int64_t thread) {
