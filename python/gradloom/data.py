@@ -1,57 +1,60 @@
-"""Data sets, and a reader for IDX files."""
+"""Data sets, padding, and a reader for IDX files."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import gzip
 import io
 import math
 import operator
 import os
+import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from ._arrays import Array
+from . import _samples
+from ._arrays import Array, IntOrInts, ints
 
-__all__ = ["Dataset", "read_idx"]
+__all__ = ["Dataset", "pad_to_buckets", "read_idx"]
 
 
 class Dataset:
-    """Samples along the first axis of `x`, or of each array in a tuple, and their targets `y`.
+    """Samples along the first axis of `x`, and their targets `y`. Each is an array, or a tuple or dict of arrays.
 
     The arrays are not copied, so they may be strided views or memory maps, and they keep their dtype: `transform`
-    maps a batch's tensor to what the model takes, inside the graph. Shuffling moves shards of `shard_size` neighbouring
-    samples, which keeps reads sequential.
+    maps a batch's tensor to what the model takes, inside the graph. Any other object with `__len__` and `__getitem__`
+    may stand for an array, and is read a sample at a time. Alone, it may give whole samples as tuples or dicts.
+    Shuffling moves shards of `shard_size` neighbouring samples, which keeps reads sequential.
     """
+
+    _is_wrapping = False
 
     def __init__(
         self,
-        x: ArrayLike | tuple[Array, ...],
-        y: ArrayLike | None = None,
+        x: Any,
+        y: Any = None,
         *,
         shard_size: int = 1,
         transform: Callable[..., Any] | None = None,
     ) -> None:
-        inputs = {f"x[{index}]": item for index, item in enumerate(x)} if isinstance(x, tuple) else {"x": x}
-        self._named_arrays = {name: _numbers(name, item) for name, item in inputs.items()}
-        self._inputs = tuple(self._named_arrays.values())
+        self._columns = _columns("x", x, isinstance(x, tuple))
+        self._has_targets = y is not None
+        if isinstance(self._columns, tuple | dict) and not self._columns:
+            raise ValueError("Dataset: x holds no array")
         if y is not None:
-            if self._inputs and _is_several_arrays(y, self._inputs[0].shape[:1]):
-                raise ValueError(
-                    f"Dataset: y must be one array, not a {type(y).__name__} of several targets: join them along "
-                    "the last axis, as with np.column_stack, and take them apart in the loss"
-                )
-            self._named_arrays["y"] = _numbers("y", y)
-        self._arrays = tuple(self._named_arrays.values())
+            samples = next(_samples.parts_of(self._columns)).shape[:1]
+            self._columns = self._columns, _columns("y", y, _is_several_arrays(y, samples))
+        self._arrays = tuple(_samples.parts_of(self._columns))
+        self._is_lazy = any(isinstance(array, _Lazy) for array in self._arrays)
         self._transform = transform
         self._shard_size = operator.index(shard_size)
         if self._shard_size < 1:
             raise ValueError(f"Dataset: shard_size must be at least 1, not {shard_size}")
-        if not self._inputs or any(array.ndim == 0 for array in self._arrays):
+        if any(array.ndim == 0 for array in self._arrays):
             raise ValueError("Dataset: each array needs a first axis that counts the samples")
         counts = [len(array) for array in self._arrays]
         if len(set(counts)) > 1:
@@ -66,7 +69,7 @@ class Dataset:
         return self._length
 
     def __repr__(self) -> str:
-        samples = ", ".join(f"{array.dtype}{array.shape[1:]}" for array in self._arrays)
+        samples = ", ".join(str(a) if isinstance(a, _Lazy) else f"{a.dtype}{a.shape[1:]}" for a in self._arrays)
         return f"Dataset({len(self)} samples of {samples})"
 
     def split(self, validation: float, seed: int = 0) -> tuple[Dataset, Dataset]:
@@ -85,8 +88,29 @@ class Dataset:
         if self._shard_size == 1:
             return shards.copy()
         rows: Array = (shards[:, None] * self._shard_size + np.arange(self._shard_size)).ravel()
-        kept: Array = rows[rows < len(self._inputs[0])]
+        kept: Array = rows[rows < len(self._arrays[0])]
         return kept
+
+    @classmethod
+    def _wrapping(cls, samples: Any) -> Dataset:
+        """For a map-style object that was given in the place of a data set."""
+        dataset = cls(_Lazy(samples))
+        dataset._is_wrapping = True
+        return dataset
+
+    @property
+    def _has_whole_samples(self) -> bool:
+        """Whether one object gives the samples, which then say themselves what parts they have."""
+        return isinstance(self._columns, _Lazy)
+
+    def _read(self, rows: Array) -> list[Any]:
+        if self._has_whole_samples:
+            return list(self._columns.read(rows))
+
+        def sample(row: int) -> Any:
+            return _samples.map_parts(lambda column, path: np.asarray(column[row]), self._columns)
+
+        return list(map(sample, rows.tolist()))
 
     def _all_shards(self) -> Array:
         return np.arange(-(-self._length // self._shard_size)) if self._shards is None else self._shards
@@ -103,10 +127,61 @@ class Dataset:
         return subset
 
 
-def _numbers(name: str, data: Any) -> Array:
+class _Lazy:
+    """A map-style object in the place of an array."""
+
+    ndim = 1
+
+    def __init__(self, source: Any) -> None:
+        self._source, self.shape = source, (len(source),)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __str__(self) -> str:
+        return type(self._source).__name__
+
+    def __getitem__(self, row: int) -> Array:
+        return _samples.as_array(self._item(row))
+
+    def read(self, rows: Array) -> Iterable[Any]:
+        # PyTorch's protocol for a set that reads many samples faster than one by one, as Hugging Face's tables do.
+        read_many = getattr(self._source, "__getitems__", None)
+        return read_many(rows.tolist()) if read_many else [self._item(row) for row in rows.tolist()]
+
+    def _item(self, row: int) -> Any:
+        try:
+            return self._source[row]
+        except Exception as error:
+            error.add_note(f"while reading sample {row} of the {self}")
+            raise
+
+
+def _columns(name: str, data: Any, is_several: bool) -> Any:
     if isinstance(data, Mapping):
-        hint = "; several inputs go in a tuple" * (name == "x")
-        raise TypeError(f"Dataset: {name} must be an array, not a {type(data).__name__}{hint}")
+        return {key: _column(f"{name}[{key!r}]", item) for key, item in data.items()}
+    if is_several:
+        return tuple(_column(f"{name}[{index}]", item) for index, item in enumerate(data))
+    return _column(name, data)
+
+
+def _column(name: str, data: Any) -> Array | _Lazy:
+    if isinstance(data, _Lazy):
+        return data
+    if isinstance(data, list) and data and not isinstance(data[0], list) and _samples.is_group(data[0], (0,)):
+        return _Lazy(data)
+    is_builtin = type(data).__module__ in sys.stdlib_module_names
+    if _samples.is_map_style(data) and not (is_builtin or _samples.is_in_memory(data)):
+        return _Lazy(data)
+    try:
+        return _numbers(name, data)
+    except ValueError:
+        if isinstance(data, list):  # Its samples differ in shape.
+            return _Lazy(data)
+        raise
+
+
+def _numbers(name: str, data: Any) -> Array:
     array = np.asarray(data)
     if array.dtype.kind not in "OSUcmM" or not array.ndim:
         return array
@@ -122,9 +197,74 @@ def _numbers(name: str, data: Any) -> Array:
 
 def _is_several_arrays(y: object, samples: tuple[int, ...]) -> bool:
     """Tells a sequence of arrays that each count the samples from one of each sample's target."""
-    if not isinstance(y, tuple | list) or not y or any(np.shape(item)[:1] != samples for item in y):
+    if not isinstance(y, tuple | list) or not y:
+        return False
+    if not all(_samples.is_map_style(item) and getattr(item, "ndim", 1) and (len(item),) == samples for item in y):
         return False
     return (len(y),) != samples or (isinstance(y, tuple) and all(hasattr(item, "shape") for item in y))
+
+
+def pad_to_buckets(
+    buckets: Iterable[int] | None = None, value: float | Mapping[Any, float] = 0, axis: IntOrInts = 0
+) -> Callable[[Any], Any]:
+    """A `collate` for samples of different lengths. It pads each batch to the least of `buckets` that holds it.
+
+    The buckets default to the powers of two from 8. `value` fills up a sample's first part with an axis; as a dict, it
+    gives the parts to pad, by name or place, and what fills each. `axis` counts a sample's axes, and may be several.
+    """
+    sizes = [8 << power for power in range(40)] if buckets is None else sorted(ints(buckets))
+    if not sizes or sizes[0] < 1:
+        raise ValueError(f"pad_to_buckets: the buckets must be sizes of at least 1, not {sizes}")
+    return functools.partial(_collate, sizes, value, ints(axis))  # A DataLoader's workers can unpickle this.
+
+
+def _collate(buckets: list[int], value: float | Mapping[Any, float], axes: list[int], samples: Any) -> Any:
+    if isinstance(samples, Mapping):  # Columns, as a Hugging Face table gives a batch.
+        samples = [dict(zip(samples, row, strict=True)) for row in zip(*samples.values(), strict=True)]
+    first = samples[0]
+    if not _samples.is_group(first):
+        return _collate(buckets, value, axes, [(sample,) for sample in samples])[0]
+    keys = _samples.keys_of(first)
+    if not isinstance(value, Mapping):
+        parts = {key: next(_samples.parts_of(first[key], (key,))) for key in keys}
+        found = [key for key, part in parts.items() if _samples.holds_numbers(part) and _samples.as_array(part).ndim]
+        value = dict.fromkeys(found[:1], value)
+    if unknown := [key for key in value if key not in keys]:
+        raise ValueError(f"pad_to_buckets: the samples have the parts {keys}, and not {unknown[0]!r}")
+
+    def collated(part: Any, path: _samples.Path) -> Any:
+        name, parts = _samples.name_of(path), [_samples.part_at(sample, path) for sample in samples]
+        if not _samples.holds_numbers(part):
+            return parts
+        arrays = list(map(_samples.as_array, parts))
+        if path[0] in value:
+            return _padded(arrays, name, buckets, value[path[0]], axes)
+        if len({array.shape for array in arrays}) > 1:
+            raise ValueError(f"pad_to_buckets: {name} differs in shape too, so give `value` as a dict that names it")
+        return _samples.stacked(arrays, name)
+
+    return _samples.map_parts(collated, first)
+
+
+def _padded(arrays: list[Array], name: str, buckets: list[int], value: float, axes: list[int]) -> Array:
+    shape = list(arrays[0].shape)
+    for axis in axes:
+        if any(not -array.ndim <= axis < array.ndim for array in arrays):
+            raise ValueError(f"pad_to_buckets: {name} has no axis {axis} to pad")
+        if (longest := max(array.shape[axis] for array in arrays)) > buckets[-1]:
+            raise ValueError(f"pad_to_buckets: {name} has the length {longest}, and the last bucket is {buckets[-1]}")
+        shape[axis] = next(size for size in buckets if size >= longest)
+    # An empty list has no dtype of its own, and bytes cannot hold the label -100.
+    kind = np.result_type(*{array.dtype for array in arrays if array.size} or [np.asarray(value).dtype])
+    if kind.kind in "biu" and np.asarray(value).astype(kind) != value:
+        kind = np.result_type(kind, np.asarray(value))
+    batch = np.full((len(arrays), *shape), value, kind)
+    fixed = set(range(len(shape))) - {axis % len(shape) for axis in axes}
+    for row, array in zip(batch, arrays, strict=True):
+        if array.ndim != len(shape) or any(array.shape[axis] != shape[axis] for axis in fixed):
+            raise ValueError(f"pad_to_buckets: {name} has the shapes {arrays[0].shape} and {array.shape}; see `axis`")
+        row[tuple(map(slice, array.shape))] = array
+    return batch
 
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -22,6 +22,35 @@ def samples(count=90):
     return gl.Dataset(x, x[:, :3].argmax(1), shard_size=2, transform=lambda pixels: pixels / 255)
 
 
+class Lazy:
+    """A map-style data set that notes which samples are read, and calls `hook` with each one's number."""
+
+    def __init__(self, samples, hook=lambda index: None):
+        self.samples, self.hook, self.reads = list(samples), hook, []
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        self.hook(index)
+        return self.samples[index]
+
+
+def jitter(sample, rng):
+    return sample[0] + rng.normal(0, 0.05, 6), sample[1]
+
+
+def data_of_kind(kind):
+    """Options for `train`. The iterable gives each rank batches of its own, and the first rank one more."""
+    x, y = samples()._arrays
+    if kind == "map-style":
+        return {"dataset": Lazy(zip(x / 255, y, strict=True)), "augment": jitter, "workers": 2}
+    batches = [(x[start : start + 10] / 255, y[start : start + 10]) for start in range(0, 50, 10)]
+    own = batches[gl.training.rank() :: gl.training.world_size()]
+    return {"dataset": lambda: iter(own), "augment": jitter, "validation": own, "physical_batch_size": None}
+
+
 class After(gl.training.Callback):
     def __init__(self, step, action):
         self.step, self.action = step, action
@@ -31,7 +60,7 @@ class After(gl.training.Callback):
             self.action(progress)
 
 
-def train(seed=1, hidden=8, optimizer=None, **options):
+def train(seed=1, hidden=8, optimizer=None, kind=None, **options):
     ctx = gl.Context(threads=1, seed=seed)
     model = gl.nn.Sequential(
         gl.nn.Linear(ctx, 6, hidden, bias=False),
@@ -47,7 +76,8 @@ def train(seed=1, hidden=8, optimizer=None, **options):
         "validation": 0.2,
         "schedule": gl.optim.cosine_schedule(0.05, 15, warmup_steps=2),
     }
-    history = gl.fit(ctx, model, samples(), optimizer or gl.optim.AdamW(weight_decay=0.01), **defaults | options)
+    defaults |= {"dataset": samples()} | (data_of_kind(kind) if kind else {})
+    history = gl.fit(ctx, model, optimizer=optimizer or gl.optim.AdamW(weight_decay=0.01), **defaults | options)
     return model.state_dict(), history
 
 

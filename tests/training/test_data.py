@@ -1,10 +1,12 @@
 import gzip
+import pickle
 import struct
 import tracemalloc
 
 import gradloom as gl
 import numpy as np
 import pytest
+from gradloom.data import pad_to_buckets
 
 TWO_LABELS = bytes.fromhex("00 00 08 01 00 00 00 02 07 03")
 
@@ -100,12 +102,11 @@ def test_bad_datasets_are_refused():
 
 
 @pytest.mark.parametrize("count", [2, 5])
-def test_several_targets_are_refused_by_name(count):
+def test_several_targets_are_told_from_one_target_for_each_sample(count):
     x = np.zeros((count, 3))
-    for targets in ((x[:, 0], x[:, 1]), (x, x[:, 0])):
-        with pytest.raises(ValueError, match="y must be one array, not a tuple"):
-            gl.Dataset(x, targets)
-    assert len(gl.Dataset(x, tuple(range(count)))) == len(gl.Dataset(x, list(np.eye(count)))) == count
+    assert repr(gl.Dataset(x, (x, x[:, 0]))) == f"Dataset({count} samples of float64(3,), float64(3,), float64())"
+    assert repr(gl.Dataset(x, tuple(range(count)))).endswith("of float64(3,), int64())")
+    assert repr(gl.Dataset(x, list(np.eye(count)))).endswith(f"of float64(3,), float64({count},))")
 
 
 def test_data_that_is_not_numeric_is_named():
@@ -115,5 +116,34 @@ def test_data_that_is_not_numeric_is_named():
         gl.Dataset(table, [0, 1])
     with pytest.raises(TypeError, match="y must hold real numbers"):
         gl.Dataset(table[["age", "member"]].astype("float32"), table["town"])
-    with pytest.raises(TypeError, match="several inputs go in a tuple"):
-        gl.Dataset({"age": [1.5, 2.5]})
+    with pytest.raises(TypeError, match=r"x\['town'\] must hold real numbers"):
+        gl.Dataset({"age": [1.5, 2.5], "town": ["a", "b"]})
+
+
+def test_batches_are_padded_to_the_least_bucket():
+    collate = pickle.loads(pickle.dumps(pad_to_buckets([8, 2, 4], {"ids": 9, "tags": -100})))
+    rows = [[1, 2, 3], [], [4]]
+    samples = [{"ids": row, "tags": np.uint8(row), "label": len(row), "text": "a"} for row in rows]
+    batch = collate(samples)
+    assert batch["ids"].tolist() == [[1, 2, 3, 9], [9, 9, 9, 9], [4, 9, 9, 9]] and batch["ids"].dtype == np.int64
+    assert batch["tags"][2].tolist() == [4, -100, -100, -100] and batch["label"].tolist() == [3, 0, 1]
+    np.testing.assert_equal(collate({key: [sample[key] for sample in samples] for key in samples[0]}), batch)
+    assert [pad_to_buckets()([np.ones(size)]).shape[1] for size in (1, 8, 9, 100)] == [8, 8, 16, 128]
+    label, images = pad_to_buckets([4, 6], axis=(-2, -1))([(0, np.ones((3, 2, 5))), (1, np.ones((3, 3, 1)))])
+    assert images.shape == (2, 3, 4, 6) and images.sum((1, 2, 3)).tolist() == [30, 9] and label.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "samples", "cause"),
+    [
+        ({"buckets": [2]}, [[1, 2, 3]], "length 3, and the last bucket is 2"),
+        ({"buckets": []}, [], "at least 1"),
+        ({}, [([1], [1]), ([1, 2], [1, 2])], r"part \[1\] differs in shape too"),
+        ({"value": {"id": 0}}, [{"ids": [1]}], "not 'id'"),
+        ({"value": {1: 0}}, [([1], 1)], "no axis 0"),
+        ({}, [np.ones((1, 2)), np.ones((1, 3))], "see `axis`"),
+    ],
+)
+def test_padding_never_cuts_or_guesses(options, samples, cause):
+    with pytest.raises(ValueError, match=cause):
+        pad_to_buckets(**options)(samples)

@@ -137,6 +137,39 @@ def test_ranks_share_weighted_losses_and_follow_a_freeze():
     assert result.returncode == 0, result.stderr
 
 
+def test_ranks_read_only_their_share_join_their_iterables_and_resume(tmp_path):
+    program = """if True:
+        import sys, numpy as np, gradloom as gl
+        sys.path.insert(0, sys.argv[1])
+        from training_runs import Lazy, assert_same_bits, train
+        rank, rng = gl.training.rank(), np.random.default_rng(0)
+        samples = [(rng.normal(size=(size, 4)), rng.integers(3, size=size)) for size in rng.integers(1, 9, 13)]
+        collate = gl.data.pad_to_buckets([2, 4, 8], {0: 0, 1: -100})
+
+        def run(data, **options):
+            ctx = gl.Context(threads=1)
+            model, metrics = gl.nn.Linear(ctx, 4, 3), {"count": gl.training.Metric(lambda _, y: (y >= 0).sum(), float)}
+            last = gl.fit(ctx, model, data, gl.optim.SGD(0.3), epochs=2, batch_size=4, metrics=metrics, **options).train
+            return [last.loss, last.accuracy, last.samples, last.custom["count"], *model.weight.numpy().ravel()]
+
+        options = {"collate": collate, "augment": lambda sample, rng: (sample[0] + rng.random(), sample[1])}
+        shared, alone = run(data := Lazy(samples), **options), run(Lazy(samples), **options, distributed=False)
+        np.testing.assert_allclose(shared, alone, atol=1e-5)
+        assert len(data.reads) == [14, 12][rank], data.reads
+
+        own = [collate(samples[start:stop]) for start, stop in [[(0, 1), (4, 7), (8, 12)], [(1, 4), (7, 8)]][rank]]
+        joined = [collate(samples[start : start + 4]) for start in (0, 4, 8)]
+        np.testing.assert_allclose(run(own), run(joined, distributed=False), atol=1e-5)
+
+        for kind in ("map-style", "iterable"):
+            options = {"kind": kind, "epochs": 2, "checkpoint": sys.argv[2] + kind, "resume": True}
+            train(steps=4, **options)
+            assert_same_bits(train(**options)[0], train(kind=kind, epochs=2)[0])
+    """
+    result = mpiexec(2, "-c", program, Path(training_runs.__file__).parent, tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+
+
 def test_tensors_travel_in_flat_buckets(monkeypatch):
     class Twins(World):
         def sum_in_place(self, array):

@@ -12,7 +12,7 @@ from gradloom.training import _fit
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from support import FIXTURES, training_runs
-from support.training_runs import STEPS_PER_EPOCH, After, assert_same_bits, samples, train
+from support.training_runs import STEPS_PER_EPOCH, After, Lazy, assert_same_bits, samples, train
 
 # `train(checkpoint=..., steps=7)` as format version 1 wrote it. It must stay readable, so never write it again.
 VERSION_1 = FIXTURES / "checkpoint-v1.safetensors"
@@ -99,6 +99,43 @@ def test_a_process_that_dies_resumes_to_the_same_bits(unbroken, path, fault, sta
     if fault == "no space":
         assert "cannot save the checkpoint" in result.stderr and list(path.parent.iterdir()) == [path]
     assert_same_bits(train(checkpoint=path, resume=True)[0], unbroken[0])
+
+
+@pytest.mark.parametrize("kind", ["map-style", "iterable"])
+def test_loaded_and_augmented_data_resumes_to_the_same_bits(path, ctrl_c, kind):
+    options = {"kind": kind, "metrics": {"top": lambda output, y: output.max(1)}}
+    for step in (1, 5, 7):
+        with pytest.raises(KeyboardInterrupt):
+            train(checkpoint=path, resume=True, callbacks=[After(step, ctrl_c)], **options)
+    state, history = train(checkpoint=path, resume=True, **options)
+    expected, expected_history = train(workers=0, **options)
+    assert_same_bits(state, expected)
+    assert timeless(history) == timeless(expected_history)
+
+
+def test_other_samples_are_refused_and_random_ones_are_not(path):
+    class Noisy(Lazy):
+        def __getitem__(self, index):
+            return np.random.rand(6), 0
+
+    options = {"checkpoint": path, "resume": True, "steps": 1}
+    train(kind="map-style", **options)
+    with pytest.raises(ValueError, match="not those of this data set"):
+        train(dataset=Lazy([(np.ones(6), 0)] * 90), **options)
+    with pytest.raises(ValueError, match="kind of data"):
+        train(kind="iterable", **options)
+    assert train(dataset=Noisy(range(90)), **options)[1][-1].step == 1
+
+
+def test_a_loader_that_dies_of_ctrl_c_does_not_prevent_the_save(path, ctrl_c):
+    def batches():
+        yield from [(np.ones((4, 6)), np.zeros(4, int))] * 2
+        ctrl_c()
+        raise RuntimeError("a worker has ended")
+
+    with pytest.raises(KeyboardInterrupt):
+        train(dataset=batches, validation=None, workers=0, checkpoint=path)
+    assert place(path)["step"] == 2
 
 
 def test_a_long_epoch_is_saved_by_the_clock(path, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
@@ -18,6 +19,7 @@ import numpy as np
 from .._arrays import Array
 from .._frontend import Tensor
 from ..nn import Module
+from ._early_stopping import Best
 from ._reports import Epoch, Metrics, Progress
 from ._stepper import Stepper
 
@@ -30,10 +32,10 @@ VERSION = 2
 class RunState:
     """All methods are collective."""
 
-    def __init__(self, stepper: Stepper, progress: Progress, seed: int | None, identity: Mapping[str, object]) -> None:
+    def __init__(self, stepper: Stepper, progress: Progress, best: Best | None, identity: Mapping[str, object]) -> None:
         assert stepper.optimizer
         self._identity = json.loads(json.dumps(dict(identity)))  # As a checkpoint gives it back.
-        self._stepper, self._optimizer, self._progress, self._seed = stepper, stepper.optimizer, progress, seed
+        self._stepper, self._optimizer, self._progress, self._best = stepper, stepper.optimizer, progress, best
         self._world, context = stepper.batches.world, stepper.batches.context
         self.random = context._wrap(context._handle.random_state())
         self._first_settings = self._optimizer._settings()
@@ -43,7 +45,7 @@ class RunState:
         """Gives all ranks rank 0's weights, and random numbers of their own."""
         if self._world.size == 1:
             return
-        leaves = list(dict.fromkeys(self._tensors().values()))
+        leaves = list(dict.fromkeys(self.tensors().values()))
         recipes = self._world.gather(self._identity | self._recipe() | {"model": [leaf.shape for leaf in leaves]})
         for key, value in recipes[0].items():
             if any(recipe.get(key) != value for recipe in recipes):
@@ -53,7 +55,7 @@ class RunState:
         self._set_own_random(self._world.broadcast(self.random.numpy()))
 
     def save(self, path: Path) -> None:
-        random, tensors, progress = self._world.gather(self.random.numpy()), self._tensors(), self._progress
+        random, tensors, progress = self._world.gather(self.random.numpy()), self.tensors(), self._progress
         switches = {key: getattr(*switch) for key, switch in self._switches().items()}
         if self._world.rank == 0:
             arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
@@ -63,6 +65,7 @@ class RunState:
                     raise FloatingPointError(f"{name} holds NaN after step {progress.step}{flaw}; {path} is unchanged")
             arrays |= {f"optimizer/{key}": value for key, value in self._optimizer.state_dict(_params(tensors)).items()}
             arrays |= {f"random/{rank}": state for rank, state in enumerate(random)}
+            arrays |= {f"best/{key}": array for key, array in self._best.weights.items()} if self._best else {}
             place = {
                 "identity": self._identity,
                 "recipe": self._recipe(),
@@ -71,7 +74,10 @@ class RunState:
                 "switches": {key: now for key, now in switches.items() if now != self._first_switches.get(key, now)},
                 "epoch": progress.epoch,
                 "step": progress.step,
-                "position": self._stepper.batches.position,
+                "position": self._stepper.source.position,
+                "sample_checksums": self._checksums,
+                "best_epoch": self._best.epoch if self._best else 0,
+                "metric_totals": self._stepper.tallies.totals,
                 "totals": self._stepper.totals,
                 "seconds": progress.seconds,
                 "history": list(map(asdict, progress.history)),
@@ -85,7 +91,7 @@ class RunState:
         if saved is None:
             return
         version, place, arrays = saved
-        tensors, progress = self._tensors(version), self._progress
+        tensors, progress = self.tensors(version), self._progress
         try:
             self._check(tensors, place, arrays)
             self._optimizer.load_state_dict(_params(tensors), _group("optimizer", arrays))
@@ -105,9 +111,17 @@ class RunState:
                 setattr(*switch, place["switches"][key])
         progress.epoch, progress.step, progress.seconds = place["epoch"], place["step"], place["seconds"]
         progress.history[:] = map(_epoch, place["history"])
-        self._stepper.batches.position = place["position"]
+        self._stepper.source.position = place["position"]
+        self._stepper.tallies.totals = place.get("metric_totals", {})
+        if self._best:
+            self._best.set(place.get("best_epoch", 0), _group("best", arrays))
         # Version 1 has no count of labels apart from the loss's weight.
         self._stepper.totals = place["totals"] + (place["totals"][3:4] if version == 1 else [])
+
+    @functools.cached_property
+    def _checksums(self) -> list[int]:
+        self._stepper.source.loader.wait()  # The data set may not take two readers.
+        return self._stepper.source.checksums()
 
     def _root(self) -> Module | None:
         """The model, or the one module with tensors that a plain function calls."""
@@ -118,7 +132,7 @@ class RunState:
         roots = [module for module in modules if id(module) not in inner and any(module._tensors())]
         return roots[0] if len(roots) == 1 else None
 
-    def _tensors(self, version: int = VERSION) -> dict[str, Tensor]:
+    def tensors(self, version: int = VERSION) -> dict[str, Tensor]:
         """By `state_dict` path. Others, and all in version 1, go by a unique name or by their place in the graph."""
         root, leaves = self._root() if version > 1 else None, self._stepper.current_trace().leaves
         tensors = {f"model/{path}": tensor for path, tensor in root._tensors()} if root is not None else {}
@@ -135,7 +149,7 @@ class RunState:
         root = self._root()
         modules = () if root is None else root.named_modules()
         modes = {f"{path}:training": (module, "training") for path, module in modules}
-        return {**modes, **{key: (param, "requires_grad") for key, param in _params(self._tensors()).items()}}
+        return {**modes, **{key: (param, "requires_grad") for key, param in _params(self.tensors()).items()}}
 
     def _set_own_random(self, state: Array) -> None:
         # Each run of a graph adds one to the counter, so ranks that start this far apart never meet.
@@ -143,16 +157,7 @@ class RunState:
 
     def _recipe(self) -> dict[str, Any]:
         """What has to stay the same for the position and the optimizer's state to keep their meaning."""
-        dataset = self._stepper.batches.dataset
-        rows = dataset.indices()[:: -(-len(dataset) // 16)]
-        return {
-            "optimizer": type(self._optimizer).__name__,
-            "batch size": self._stepper.batches.size,
-            "shuffling seed": self._seed,
-            "shard size": dataset._shard_size,
-            "number of samples": len(dataset),
-            "data fingerprint": zlib.crc32(b"".join(array[rows].tobytes() for array in dataset._arrays)),
-        }
+        return {"optimizer": type(self._optimizer).__name__, **self._stepper.source.recipe()}
 
     def _check(self, tensors: dict[str, Tensor], place: dict[str, Any], arrays: dict[str, Array]) -> None:
         identity = place.get("identity", {})
@@ -169,13 +174,23 @@ class RunState:
             if (first := firsts.setdefault(tensor, key)) != key and not np.array_equal(arrays[key], arrays[first]):
                 raise ValueError(f"its {first} and {key} differ, and the model ties them")
         for key, value in self._recipe().items():
-            if place["recipe"][key] != value:
-                raise ValueError(f"its {key} is {place['recipe'][key]}, not {value}")
+            if place["recipe"].get(key) != value:
+                raise ValueError(f"its {key} is {place['recipe'].get(key)}, not {value}")
+        # Samples that read differently each time prove nothing.
+        saved = set(place.get("sample_checksums", ()))
+        if saved and saved.isdisjoint(self._checksums) and self._checksums == self._stepper.source.checksums():
+            raise ValueError("its samples are not those of this data set")
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """The model's parameters and buffers in a checkpoint of any name, for `load_state_dict` or `gl.save`."""
-    return _group("model", _read(Path(path))[2])
+def load_weights(path: str | os.PathLike[str], best: bool = False) -> dict[str, Array]:
+    """The model's parameters and buffers in a checkpoint of any name, for `load_state_dict` or `gl.save`.
+
+    They are the last step's, or with `best` those that early stopping has kept.
+    """
+    arrays = _read(Path(path))[2]
+    if best and not _group("best", arrays):
+        raise ValueError(f"{path}: the checkpoint has no best weights, which only early stopping keeps")
+    return _group("model", arrays) | (_group("model", _group("best", arrays)) if best else {})
 
 
 def check_writable(path: Path) -> None:

@@ -17,8 +17,9 @@ from .._ops.neural import cross_entropy
 from .._ops.reductions import argmax
 from .._ops.shapes import concat, moveaxis, stack
 from .._traces import Watch
-from ..data import Dataset
 from ._losses import Node, Term, ancestors, depends, find_sums, nonzero, terms_of, under
+from ._metrics import Tallies
+from ._sources import Source
 
 Model = Callable[..., Any]
 Loss = Callable[..., Tensor]
@@ -38,18 +39,25 @@ class Share(NamedTuple):
 class Objective:
     """`batch_size` is to hold the size of the logical batch whenever that is split."""
 
-    def __init__(self, context: Context, model: Model, loss: Loss | None, dataset: Dataset, is_training: bool) -> None:
-        self._model, self._loss, self._dataset, self._is_training = model, loss, dataset, is_training
-        self._context, self._is_builtin = context, loss is None or loss is cross_entropy
+    def __init__(self, context: Context, source: Source, tallies: Tallies, is_training: bool) -> None:
+        self._model, self._loss, self._is_training = source.options.model, source.options.loss, is_training
+        self._source, self._roles, self._tallies = source, source.roles, tallies
+        self._context, self._is_builtin = context, self._loss is None or self._loss is cross_entropy
         self.batch_size = context.state(np.float32(0))
         self.has_accuracy = False  # Known once `measure` has been called.
 
     def measure(self, batch: list[Tensor], is_split: bool, watch: Watch) -> tuple[Tensor, list[Share], Tensor]:
-        """The loss as its function gave it, the shares whose means add up to what is minimized, and the `Sums`."""
-        count, targets = len(batch[0]), batch[len(self._dataset._inputs) :]
+        """The loss as its function gave it, the shares whose means add up to what is minimized, and the `Sums`.
+
+        Those of the user's metrics come before the others.
+        """
+        count, targets = len(batch[0]), batch[self._roles.input_count :]
         output, zero = self._output(batch, watch), self._context.zeros(())
-        axes = self._class_axes(output, *targets) if targets and isinstance(output, Tensor) else []
-        loss = self._cross_entropy(output, targets, axes) if self._is_builtin else self._call(output, *targets)
+        axes = []
+        if targets and isinstance(output, Tensor):
+            targets.sort(key=lambda target: not self._class_axes(output, target))  # Class labels first.
+            axes = self._class_axes(output, targets[0])
+        loss = self._cross_entropy(output, targets, axes) if self._is_builtin else self._call(output, batch)
         if loss.ndim and len(loss) != count:
             raise ValueError(f"the loss must be a scalar or have a first axis of {count} samples, not {loss.shape}")
         terms = [] if loss.ndim else terms_of(loss, batch, count)
@@ -80,7 +88,9 @@ class Objective:
             totals = weights * add(share.total / nonzero(share.weight) for share in shares)
         squared, groups = (totals * totals / nonzero(weights)).sum(), (weights != 0).astype("float32").sum()
         sums = [shares[0].total, squared, hits.sum(), shares[0].weight, groups, zero + count, counted.sum()]
-        return loss, minimized, stack(sums + [part for share in shares[1:] for part in (share.total, share.weight)])
+        usual = stack(sums + [part for share in shares[1:] for part in (share.total, share.weight)])
+        custom = self._tallies.sums(output, self._roles.targets(batch), count)
+        return loss, minimized, concat([*custom, usual]) if custom else usual
 
     def _shares(
         self, loss: Tensor, terms: list[Term], batch: list[Tensor], output: Any, labels: int, is_split: bool
@@ -90,9 +100,9 @@ class Objective:
 
         def loss_of(size: int, made: list[Tensor]) -> Tensor:
             other, samples = mapped(lambda item: _stand_in(item, count, size, made), (output, batch))
-            loss = self._call(other, *samples[len(self._dataset._inputs) :])
+            loss = self._call(other, samples)
             if depends(loss._handle, batch):  # The model has computed a part of it.
-                loss = self._call(self._output(samples, Watch()), *samples[len(self._dataset._inputs) :])
+                loss = self._call(self._output(samples, Watch()), samples)
             return loss
 
         is_compared = is_split or sum(term.weight is not None for term in terms) > 1
@@ -114,26 +124,27 @@ class Objective:
         return math.prod(target.shape[1:]) if is_negative and not self._has_negative_targets else None
 
     def _output(self, batch: list[Tensor], watch: Watch) -> Any:
-        inputs: Any = batch[: len(self._dataset._inputs)]
         with _mode(self._model, self._is_training):
-            if transform := self._dataset._transform:
-                # A second call shows the draws that leave no mark in a known generator, such as PyTorch's.
-                calls = [result if isinstance(result := transform(*inputs), tuple) else (result,) for _ in range(2)]
-                first, second = (ancestors(*(item for item in call if isinstance(item, Tensor))) for call in calls)
-                watch.is_volatile |= len(first) != len(second) or not all(map(_is_same_op, first, second))
-                inputs = calls[0]
-            return self._model(*inputs)
+            if not (transform := self._source.transform):
+                return self._roles.call(self._model, batch)
+            # A second call shows the draws that leave no mark in a known generator, such as PyTorch's.
+            calls = [self._roles.call(transform, batch) for _ in range(2)]
+            calls = [result if isinstance(result, tuple) else (result,) for result in calls]
+            first, second = (ancestors(*(item for item in call if isinstance(item, Tensor))) for call in calls)
+            watch.is_volatile |= len(first) != len(second) or not all(map(_is_same_op, first, second))
+            return self._model(*calls[0])
 
-    def _call(self, output: Any, *targets: Tensor) -> Tensor:
+    def _call(self, output: Any, batch: list[Tensor]) -> Tensor:
         assert self._loss
-        if not isinstance(loss := self._loss(output, *targets), Tensor):
+        if not isinstance(loss := self._loss(output, *self._roles.targets(batch)), Tensor):
             raise TypeError(f"the loss must return a Tensor, not {type(loss).__name__}")
         return loss
 
     @functools.cached_property
     def _has_negative_targets(self) -> bool:
-        targets = self._dataset._arrays[-1]
-        return targets.dtype.kind == "i" and bool(targets.min(initial=0) < 0)
+        """Data that has not been read yet may have some."""
+        signed = [array for array in self._source.example.arrays[self._roles.input_count :] if array.dtype.kind == "i"]
+        return any(not self._source.is_fixed or array.min(initial=0) < 0 for array in signed)
 
     def _class_axes(self, output: Tensor, target: Tensor) -> list[int]:
         """The axes of the output that could hold the classes, the likelier first."""
@@ -146,7 +157,7 @@ class Objective:
         return [axis for axis in dict.fromkeys(axes) if output.shape[axis] > 1][: 1 if self._is_builtin else 2]
 
     def _cross_entropy(self, output: Any, targets: list[Tensor], axes: list[int]) -> Tensor:
-        if not axes:
+        if not axes or len(targets) > 1:
             raise ValueError(
                 "cross-entropy needs a score per class from the model, and as targets either integers without the "
                 f"class axis or probabilities; for the output {output} and the targets {targets}, convert the targets "
@@ -154,7 +165,7 @@ class Objective:
             )
         if self._loss is None and not _is_integer(targets[0]):
             # A regression whose `loss` was forgotten has the same shapes. Rows of zeros are padding.
-            first = np.asarray(self._dataset._arrays[-1][:CHECKED_SAMPLES], np.float32)
+            first = np.asarray(self._source.example.arrays[-1][:CHECKED_SAMPLES], np.float32)
             if (first < 0).any() or ((abs((sums := first.sum(axes[0])) - 1) > 0.02) & (sums != 0)).any():
                 raise ValueError(
                     "the default loss is cross-entropy, and these targets are not probabilities that add up to 1: "

@@ -7,25 +7,30 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """Means over samples, each with its standard error. Accuracy is a fraction, or None without class targets."""
+    """Means over samples, each with its standard error. Accuracy is a fraction, or None without class targets.
+
+    `custom` holds the metrics that the run was given, by name.
+    """
 
     loss: float
     loss_uncertainty: float
     accuracy: float | None
     accuracy_uncertainty: float | None
     samples: int
+    custom: dict[str, float] = field(default_factory=dict, hash=False)
 
     def describe(self, prefix: str = "", separator: str = " ") -> str:
         """Such as "test_loss=0.066868+-0.009223 test_acc=98.05+-0.14%" for the prefix "test_"."""
-        text = f"{prefix}loss={self.loss:.6f}+-{self.loss_uncertainty:.6f}"
-        if self.accuracy is None or self.accuracy_uncertainty is None:
-            return text
-        return f"{text}{separator}{prefix}acc={100 * self.accuracy:.2f}+-{100 * self.accuracy_uncertainty:.2f}%"
+        texts = [f"loss={self.loss:.6f}+-{self.loss_uncertainty:.6f}"]
+        if self.accuracy is not None and self.accuracy_uncertainty is not None:
+            texts.append(f"acc={100 * self.accuracy:.2f}+-{100 * self.accuracy_uncertainty:.2f}%")
+        texts += [f"{name}={value:.4g}" for name, value in self.custom.items()]
+        return separator.join(prefix + text for text in texts)
 
     def __str__(self) -> str:
         return self.describe()
@@ -45,15 +50,16 @@ def total_loss(sums: Sums) -> float:
     return sum(sums[:1] + sums[7::2])
 
 
-def metrics_of(sums: Sums, has_accuracy: bool) -> Metrics:
+def metrics_of(sums: Sums, has_accuracy: bool, custom: dict[str, float]) -> Metrics:
     total, squared, correct, weight, groups, samples, labels, *more = added(sums, [0] * 7)
     weight = weight or math.nan
     loss = total / weight + sum(total / (weight or 1) for total, weight in zip(more[::2], more[1::2], strict=True))
     loss_error = _standard_error(squared / weight - loss * loss, groups)
     if not has_accuracy:
-        return Metrics(loss, loss_error, None, None, round(samples))
+        return Metrics(loss, loss_error, None, None, round(samples), custom)
     accuracy = min(correct / (labels or math.nan), 1)
-    return Metrics(loss, loss_error, accuracy, _standard_error(accuracy * (1 - accuracy), labels), round(samples))
+    accuracy_error = _standard_error(accuracy * (1 - accuracy), labels)
+    return Metrics(loss, loss_error, accuracy, accuracy_error, round(samples), custom)
 
 
 def _standard_error(variance: float, count: float) -> float:
@@ -76,7 +82,9 @@ class Epoch:
 
 
 class History(list[Epoch]):
-    """All epochs of a run, those before a resume included."""
+    """All epochs of a run, those before a resume included. `best` is the one that early stopping found."""
+
+    best: Epoch | None = None
 
     @property
     def train(self) -> Metrics:
@@ -151,7 +159,7 @@ def listeners(callbacks: Callbacks) -> tuple[list[Listener], list[Listener]]:
 
 
 @contextlib.contextmanager
-def progress_bar(shown: bool | None, title: str, done: int, total: int) -> Iterator[list[Listener]]:
+def progress_bar(shown: bool | None, title: str, done: int, total: int | None) -> Iterator[list[Listener]]:
     """A bar on standard error, as a listener for steps. With `shown` as None, it shows if that is a terminal."""
     if not (shown or (shown is None and sys.stderr is not None and sys.stderr.isatty())):
         yield []
