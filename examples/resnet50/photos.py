@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,14 +47,14 @@ class Preprocessing:
 ARM = Preprocessing(crop_share=1, mean=(122.68, 116.67, 104.01), deviation=(1, 1, 1))
 
 
-def read_photo(path: Path) -> Image:
-    """The picture in RGB, upright, and over white where it is transparent."""
+def read_photo(path: Path, tell: Callable[[str], object] = note) -> Image:
+    """The picture in RGB, upright, and over white where it is transparent. `tell` hears of a guess at its depth."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             opened = Image.open(file)
-            photo = _eight_bits(ImageOps.exif_transpose(opened), opened, path)
+            photo = _eight_bits(ImageOps.exif_transpose(opened), opened, lambda guess: tell(f"{path}: {guess}"))
             if photo.has_transparency_data:
                 photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
             return photo.convert("RGB")
@@ -63,7 +64,7 @@ def read_photo(path: Path) -> Image:
             raise ValueError(f"{path}: cannot read the image: {error}") from None
 
 
-def _eight_bits(photo: Image, opened: Image, path: Path) -> Image:
+def _eight_bits(photo: Image, opened: Image, tell: Callable[[str], object]) -> Image:
     """Pillow's own conversion clips deep grey images at 255. Only `opened` still has the file's format and tags."""
     from PIL import Image
     from PIL.ExifTags import Base as Tag
@@ -74,7 +75,7 @@ def _eight_bits(photo: Image, opened: Image, path: Path) -> Image:
         # Pillow keeps the upper byte of a 16-bit colour, where a 12-bit camera has only four bits.
         if bits == 16 and photo.mode in ("RGB", "RGBA") and (brightest := np.asarray(photo)[..., :3].max()) < 16:
             top = 3 if brightest <= 3 else 15
-            note(f"{path}: no value is over {256 * top + 255}, so that is taken as white")
+            tell(f"no value is over {256 * top + 255}, so that is taken as white")
             return photo.point(lambda value: min(255 // top * value, 255))
         return photo
     grey = np.asarray(photo)
@@ -85,14 +86,14 @@ def _eight_bits(photo: Image, opened: Image, path: Path) -> Image:
     elif 8 < bits < 16:
         white = 2 ** int(bits) - 1
     elif not (white := np.max(tags.get(Tag.MaxSampleValue) or tags.get(Tag.SMaxSampleValue) or 0)):
-        white = _likely_white(grey, 32767 if (bits, kind) == (16, 2) else 65535, path)
+        white = _likely_white(grey, 32767 if (bits, kind) == (16, 2) else 65535, tell)
     pixels = np.rint(np.nan_to_num(grey.astype(np.float64).clip(0, white)) * (255 / white)).astype(np.uint8)
     if tags.get(Tag.PhotometricInterpretation) == 0:  # White is zero.
         pixels = 255 - pixels
     return Image.fromarray(np.where(grey == photo.info.get("transparency"), np.uint8(255), pixels))
 
 
-def _likely_white(grey: NDArray[Any], full: int, path: Path) -> float:
+def _likely_white(grey: NDArray[Any], full: int, tell: Callable[[str], object]) -> float:
     """The least usual scale that holds the values. Cameras store 10, 12 or 14 bits in 16, and seldom say so."""
     brightest = float(grey.max(where=np.isfinite(grey), initial=0))
     if grey.dtype.kind == "f":
@@ -103,5 +104,5 @@ def _likely_white(grey: NDArray[Any], full: int, path: Path) -> float:
         tops = [top for top in (1, 255, 1023, 4095, 16383, full) if brightest <= top]
     white = tops[0] if tops else brightest
     if white not in (1, full):
-        note(f"{path}: the brightest value is {brightest:.6g}, so {white:.6g} is taken as white")
+        tell(f"the brightest value is {brightest:.6g}, so {white:.6g} is taken as white")
     return white

@@ -1,0 +1,1 @@
+"""Segmentation with a U-Net, from a folder of images and masks."""
