@@ -5,6 +5,7 @@ option(GRADLOOM_PYTHON "Build the Python extension module" OFF)
 option(GRADLOOM_UNITY "Compile each layer as one file: faster from scratch, slower after an edit" OFF)
 option(GRADLOOM_TESTS "Build the C++ tests and the example" OFF)
 option(GRADLOOM_SANITIZE "Build with AddressSanitizer and UBSan, and test the thread pool with ThreadSanitizer" OFF)
+option(GRADLOOM_FUZZ "Build the libFuzzer target for saved graphs, with sanitizers and only the baseline kernels" OFF)
 option(GRADLOOM_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -150,3 +150,4 @@ $(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
 
 -include make/gpu.mk
 include make/compatibility.mk
+include make/fuzz.mk

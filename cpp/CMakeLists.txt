@@ -9,6 +9,11 @@ if(GRADLOOM_SANITIZE)
   add_compile_options("$<$<NOT:$<BOOL:$<TARGET_PROPERTY:GRADLOOM_OWN_SANITIZER>>>:${sanitize}>")
 endif()
 
+if(GRADLOOM_FUZZ)
+  add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link -fno-sanitize-recover=all -g1)
+  add_compile_definitions(GRADLOOM_BASELINE_ONLY _GLIBCXX_ASSERTIONS)
+endif()
+
 # Adds the sources in and below a folder to a target. A unity build compiles them as one file.
 function(gradloom_add_folder target folder)
   get_filename_component(group ${folder} NAME)
@@ -21,7 +26,7 @@ endfunction()
 
 add_library(gradloom STATIC)
 add_library(gradloom::gradloom ALIAS gradloom)
-foreach(folder core ops autodiff passes plan backends/reference backends/cpu)
+foreach(folder core ops autodiff passes plan backends/reference backends/cpu files c_api)
   gradloom_add_folder(gradloom ${folder})
 endforeach()
 # GCC warns about its file-local member types when it is included rather than compiled.
@@ -69,6 +74,16 @@ if(GRADLOOM_PYTHON)
   target_link_libraries(_core PRIVATE gradloom)
   # Only a wheel asks for this component.
   install(TARGETS _core LIBRARY DESTINATION gradloom COMPONENT python EXCLUDE_FROM_ALL)
+endif()
+
+if(GRADLOOM_FUZZ)
+  add_executable(graph_fuzzer tests/graph_fuzzer.cpp tests/graph_mutation.cpp)
+  target_link_libraries(graph_fuzzer PRIVATE gradloom ${sanitizers} -fsanitize=fuzzer)
+  # The fuzzer is not to explore the code that mutates.
+  target_compile_options(graph_fuzzer PRIVATE -fno-sanitize=all)
+  if(TARGET gradloom_baseline)
+    target_compile_options(gradloom_baseline PRIVATE -O1)
+  endif()
 endif()
 
 if(GRADLOOM_TESTS)

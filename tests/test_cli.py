@@ -113,6 +113,20 @@ def test_run_may_replace_an_inputs_default(output, inputs, expected):
     assert np.load("y.npy")[0].tolist() == expected
 
 
+def test_inspect_and_run_a_saved_graph(output):
+    ctx = gl.Context()
+    y = ctx.input((3, 2), name="x") @ ctx.param([[1, 2], [3, 4]], name="w") + ctx.input((3, 2), name="shift")
+    y.name = "y"
+    ctx.graph(y, gl.sum(y)).save("net.gguf")
+    expected = {"x float32 (3, 2)", "y float32 (3, 2)", "output.1 float32 ()", "matmul 1", "w float32 (2, 2)"}
+    assert expected | {"gradloom.graph.version 1"} <= set(output("inspect net.gguf"))
+    output("convert net.gguf copy.gguf")
+    for command in ("run net.gguf x.npy shift.npy", "run copy.gguf shift=shift.npy x.npy --profile"):
+        output(f"{command} -o out.npz")
+        results = np.load("out.npz")
+        assert results["y"].tolist() == [[11, 12], [14, 16], [10, 10]] and results["output.1"] == 73
+
+
 def test_run_with_an_input_that_decides_a_shape(output):
     onnx.save(onnx.parser.parse_model(RESHAPE), "reshape.onnx")
     np.save("to.npy", [-1])
@@ -129,6 +143,7 @@ def test_run_with_an_input_that_decides_a_shape(output):
         ("convert net.onnx b.gguf", "net.onnx: the name must end in"),
         ("convert a.gguf b.npz --type q4_0", "b.npz: only GGUF"),
         ("convert a.gguf nowhere/b.npz", "nowhere/b.npz: No such file"),
+        ("run a.gguf x.npy", "a.gguf: not a saved graph"),
         ("run net.onnx x.npy", "each of its inputs (x, shift)"),
         ("run net.onnx x.npy z=shift.npy", "no input named 'z'"),
         ("run net.onnx x=x.npy x=x.npy", "given twice"),

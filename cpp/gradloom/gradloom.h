@@ -6,6 +6,8 @@
 #include "gradloom/backends/cpu/cpu.h"
 #include "gradloom/backends/reference/reference.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/files/saved_graph.h"
+#include "gradloom/files/weights.h"
 #include "gradloom/ops/activations.h"
 #include "gradloom/ops/assembly.h"
 #include "gradloom/ops/attention.h"

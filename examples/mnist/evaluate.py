@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .. import _common
 from .._common import note, say
-from . import digits, models, plots
+from . import digits, models, plots, saved
 from .train import DEFAULT_ARCHITECTURE, SAMPLE_BATCH_SIZE
 
 DEFAULT_MODEL = Path(f"{DEFAULT_ARCHITECTURE}.gguf")
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         type=Path,
         metavar="MODEL",
-        help=f"a .gguf, .safetensors or .onnx file (default: {DEFAULT_MODEL})",
+        help=f"a .gguf, .safetensors or .onnx file, or a saved graph (default: {DEFAULT_MODEL})",
     )
     digits.add_arguments(parser)
     add(
@@ -66,6 +66,10 @@ def predict(ctx: gl.Context, model: models.Model, images: NDArray[np.uint8], siz
     return predictions, time.perf_counter() - began
 
 
+def _load(ctx: gl.Context, path: Path) -> models.Model | saved.SavedNetwork:
+    return saved.SavedNetwork(ctx, path) if saved.is_saved_graph(path) else models.load(ctx, path)
+
+
 def _quickly_trained(ctx: gl.Context) -> models.Model:
     note(f"there is no {DEFAULT_MODEL} from mnist-train, so training one on the bundled sample first")
     network = models.Network(ctx, DEFAULT_ARCHITECTURE)
@@ -80,15 +84,22 @@ def main(argv: _common.Arguments = None) -> None:
     plots.check(args.plot)
     ctx = _common.open_context(args)
     has_model = args.model or DEFAULT_MODEL.exists()
-    model = models.load(ctx, args.model or DEFAULT_MODEL) if has_model else _quickly_trained(ctx)
+    model = _load(ctx, args.model or DEFAULT_MODEL) if has_model else _quickly_trained(ctx)
     if isinstance(model, models.ImportedNetwork) and model.batch_size:
         args.batch_size = model.batch_size
     test = digits.load(args, "test")
 
-    metrics = gl.evaluate(ctx, model, test.dataset(), batch_size=args.batch_size)
+    if isinstance(model, saved.SavedNetwork):
+        model.logits(test.images[:1])  # The first run is the slowest.
+        began = time.perf_counter()
+        logits = model.logits(test.images)
+        predictions, seconds = logits.argmax(axis=1), time.perf_counter() - began
+        metrics = gl.evaluate(ctx, lambda x: x, gl.Dataset(logits, test.labels), batch_size=args.batch_size)
+    else:
+        metrics = gl.evaluate(ctx, model, test.dataset(), batch_size=args.batch_size)
+        predictions, seconds = predict(ctx, model, test.images, args.batch_size)
     if not _common.is_first_rank():
         return
-    predictions, seconds = predict(ctx, model, test.images, args.batch_size)
     shown = np.random.default_rng(args.seed % 2**64).integers(len(predictions))
     say(drawing(test.images[shown]))
     say(f"image {shown}: predicted digit is {predictions[shown]}, and its label is {test.labels[shown]}")

@@ -10,7 +10,7 @@ import gradloom as gl
 
 from .. import _common
 from .._common import say
-from . import digits, models, plots
+from . import digits, models, plots, saved
 
 DEFAULT_ARCHITECTURE = "mnist-fc"
 BATCH_SIZE = 1000
@@ -44,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SHARE",
         help="the share held out for validation (default: %(default)s)",
     )
+    add("--export-graph", type=Path, metavar="FILE", help="also save the network as a .gguf that needs no model code")
+    add("--export-batch-size", **count, default=100, help="images that graph takes at once (default: %(default)s)")
     add("--plot", type=Path, metavar="FILE", help="draw the learning curves")
     _common.add_context_options(parser)
     _common.add_checkpoint_options(parser)
@@ -58,7 +60,11 @@ def main(argv: _common.Arguments = None) -> None:
         raise ValueError(f"{path}: the model's name must end in one of {', '.join(models.SUFFIXES)}")
     if models.is_onnx(path):
         _common.require("onnx", "onnx", f"{path}: writing ONNX")
-    _common.check_distinct(path, args.plot, args.checkpoint, args.images, args.labels)
+    if args.export_graph:
+        if args.export_graph.suffix.lower() != ".gguf":
+            raise ValueError(f"{args.export_graph}: a saved graph's name must end in .gguf")
+        _common.check_writable(args.export_graph)
+    _common.check_distinct(path, args.export_graph, args.plot, args.checkpoint, args.images, args.labels)
     _common.check_writable(path)
     plots.check(args.plot)
     checkpointing = _common.checkpoint_options(args)
@@ -84,6 +90,9 @@ def main(argv: _common.Arguments = None) -> None:
     if _common.is_first_rank():
         models.save(network, path)
         say(f"saved {path} after {sum(epoch.seconds for epoch in history):.2f} s of training")
+        if args.export_graph:
+            saved.export(network, args.export_graph, args.export_batch_size)
+            say(f"saved the graph as {args.export_graph}")
         if args.plot:
             plots.learning_curves(history, args.plot)
 

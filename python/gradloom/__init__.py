@@ -5,7 +5,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import init as init, optim as optim
-from ._frontend import Context as Context, Graph as Graph, Tensor as Tensor, grad as grad
+from ._frontend import Context as Context, Graph as Graph, Tensor as Tensor, grad as grad, load_graph as load_graph
 from ._frontend.backends import backends as backends
 from ._ops import *  # noqa: F403
 from ._quantized import QuantizedArray as QuantizedArray, quantize as quantize

@@ -133,6 +133,30 @@ def test_onnx_files_give_the_same_results(few, capsys, architecture):
     assert found[1] == pytest.approx(found[0], abs=1e-5)
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_exported_graph_gives_the_same_results(few, capsys, architecture):
+    mnist_train([architecture, "m.gguf", *few, "--epochs=2", "--export-graph=graph.gguf", "--export-batch-size=20"])
+    found = []
+    for path in ("m.gguf", "graph.gguf"):
+        mnist_eval([path, *few])
+        found.append(results(capsys.readouterr().out))
+    assert found[1] == pytest.approx(found[0], abs=1e-5)
+
+
+def test_a_saved_training_step_is_measured_without_training(few, capsys):
+    ctx, weights = gl.Context(), np.random.default_rng(0).normal(0, 1e-3, (784, 10))
+    pixels, labels = ctx.input((7, 784), "uint8", name="pixels"), ctx.input(7, "int64", name="labels")
+    logits = pixels.astype("float32") @ ctx.param(weights)
+    loss = gl.cross_entropy(logits, labels)
+    ctx.graph(loss, logits).backward(loss).optimize(gl.optim.SGD(1)).save("m.gguf")
+    mnist_eval(["m.gguf", *few])
+    predictions = (gl.read_idx("images").reshape(-1, 784) @ weights).argmax(1)
+    assert results(capsys.readouterr().out)[1] == round(100 * (predictions == gl.read_idx("labels")).mean(), 2)
+    for graph in (ctx.graph(loss), ctx.graph(logits + loss)):
+        graph.save("m.gguf")
+        assert "m.gguf: not an MNIST model" in refusal(mnist_eval, ["m.gguf", *few], capsys)
+
+
 def test_a_foreign_onnx_model_runs_if_it_fits(few, capsys):
     import onnx
     from onnx import helper

@@ -1,8 +1,11 @@
+#include <pybind11/stl/filesystem.h>
+
 #include "gradloom/autodiff/gradients.h"
 #include "gradloom/autodiff/optimizer.h"
 #include "gradloom/bindings/bindings.h"
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/files/saved_graph.h"
 #include "gradloom/passes/passes.h"
 #include "gradloom/plan/inspect.h"
 
@@ -95,6 +98,17 @@ RunnerPtr optimized(const Runner& backward, SharedOptimizer& optimizer) {
   return Runner::create(optimize(backward.graph(), optimizer));
 }
 
+void save(const Runner& runner, const std::filesystem::path& path) {
+  const auto held = runner.graph().context->lock();
+  if (runner.differs_from_leaves())
+    fail("save: the graph's parameters or state have changed since it was frozen; freeze it again");
+  save_graph(runner.graph(), path);
+}
+
+RunnerPtr load(const ContextPtr& context, const std::filesystem::path& path) {
+  return Runner::create(load_graph(context, path));
+}
+
 void bind_optimizer(py::module_& module) {
   using Settings = Optimizer::Settings;
   py::class_<Settings>(module, "OptimizerSettings")
@@ -173,6 +187,9 @@ void bind_graphs(py::module_& module) {
             return rows;
           },
           WithoutGil())
+      .def("save", save, WithoutGil())
+      .def(
+          "saved_nodes", [](const Runner& self) { return saved_nodes(self.graph()); }, WithoutGil())
       .def("describe", describe, WithoutGil())
       .def(
           "to_dot", [](const Runner& self) { return to_dot(self.graph()); }, WithoutGil())
@@ -184,6 +201,7 @@ void bind_graphs(py::module_& module) {
         return Runner::create(step_from_accumulators(params, optimizer));
       },
       WithoutGil());
+  module.def("load_graph", load, WithoutGil());
   module.def("grad", grad);
 }
 

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "gradloom/bindings/bindings.h"
 
 namespace gradloom::bindings {
@@ -47,6 +49,9 @@ void translate(std::exception_ptr thrown) {
     py::set_error(PyExc_IndexError, error.what());
   } catch (const MemoryError& error) {
     py::set_error(PyExc_MemoryError, error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    py::set_error(PyExc_OSError,
+                  py::make_tuple(error.code().default_error_condition().value(), error.code().message()));
   }
 }
 

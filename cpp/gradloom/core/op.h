@@ -70,8 +70,11 @@ struct OpDef {
   // Checks and converts the inputs of a caller who applies the op by its name. An op without this is applied only by
   // its own C++ function.
   Tensors (*prepare)(Tensors inputs) = nullptr;
-  // Checks the inputs and gives the output's type.
+  // Gives the output's type. It may assume what the op's own function ensures.
   TensorType (*infer)(const OpDef&, const Tensors& inputs, const Attrs&) = nullptr;
+  // Whether one or more inputs, and attributes of the declared types, are all that `infer`, the passes and the kernels
+  // assume. It guards them from a saved graph, which cannot hold an op without this. It may throw for "no".
+  bool (*accepts)(const OpDef&, const Tensors& inputs, const Attrs&) = nullptr;
   // One gradient per input, left undefined where none flows. The caller undoes broadcasting.
   Tensors (*gradient)(const Tensor& output, const Tensor& incoming) = nullptr;
   // A cheaper tensor with the same value, or an undefined one.
@@ -101,7 +104,7 @@ struct OpDef {
   bool is_product = false;
   // Kernel: a product whose output channels (axis 1) each come from one slice of the weights along axis 0.
   bool scales_with_filters = false;
-  // Kernel: draws from the context's random state, on the stream "stream".
+  // Kernel: draws from the random state that is its first input, on the stream "stream".
   bool is_random = false;
   // Kernel: calls back into the user's code, so it runs on every run.
   bool is_opaque = false;

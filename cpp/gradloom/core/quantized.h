@@ -19,7 +19,7 @@ struct QuantizedFormat {
   int64_t values_in(int64_t bytes) const { return bytes / block_bytes * block_length; }
 };
 
-// Ops name a format by its position here.
+// Ops, and so saved graphs, name a format by its position here. A new one goes last.
 std::span<const QuantizedFormat> quantized_formats();
 int64_t quantized_format_named(std::string_view name);
 

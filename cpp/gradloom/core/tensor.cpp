@@ -86,12 +86,24 @@ Tensor apply_op(const OpDef& op, Tensors inputs, Attrs attrs) {
   return result;
 }
 
+namespace {
+
+bool accepts_output(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  if (inputs.size() != 1 || !inputs[0].op().infer_more) return false;
+  const auto types = inputs[0].op().infer_more(inputs[0].inputs(), inputs[0].attrs());
+  const int64_t index = attrs.one("index");
+  return index >= 1 && index <= std::ssize(types) &&
+         types[index - 1] == TensorType{attrs.dtype("dtype"), attrs.list("shape")};
+}
+
+}  // namespace
+
 const OpDef kOutput{.name = "output",
                     .kind = OpKind::Output,
                     .attributes = {{"index", AttrType::Integer}, {"dtype", AttrType::DType}, {"shape", AttrType::List}},
-                    .infer = [](const OpDef&, const Tensors&, const Attrs& attrs) {
-                      return TensorType{attrs.dtype("dtype"), attrs.list("shape")};
-                    }};
+                    .infer = [](const OpDef&, const Tensors&,
+                                const Attrs& attrs) { return TensorType{attrs.dtype("dtype"), attrs.list("shape")}; },
+                    .accepts = accepts_output};
 
 Tensors outputs_of(const Tensor& node) {
   Tensors outputs{node};

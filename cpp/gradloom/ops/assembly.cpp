@@ -33,6 +33,19 @@ Tensor pad_with_elements(const Tensor& x, int64_t axis, int64_t before, int64_t 
   return take(x, index, axis);
 }
 
+bool accepts_pieces(const OpDef&, const Tensors& pieces, const Attrs& attrs) {
+  const int64_t axis = attrs.one("axis"), size = attrs.one("size");
+  const Ints& starts = attrs.list("starts");
+  if (starts.size() != pieces.size() || size < 0) return false;
+  int64_t end = 0;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (!differ_only_along(axis, pieces[0], pieces[i]) || starts[i] < end || starts[i] > size - pieces[i].size(axis))
+      return false;
+    end = starts[i] + pieces[i].size(axis);
+  }
+  return true;
+}
+
 }  // namespace
 
 const OpDef kAssemble{
@@ -45,6 +58,7 @@ const OpDef kAssemble{
           type.shape[attrs.one("axis")] = attrs.one("size");
           return type;
         },
+    .accepts = accepts_pieces,
     .gradient =
         [](const Tensor& y, const Tensor& g) {
           const int64_t axis = y.attrs().one("axis");

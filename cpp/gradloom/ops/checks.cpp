@@ -44,4 +44,17 @@ Divisions across_axis(const Shapes& inputs, const Shape& output, const Attrs& at
 
 TensorType same_type(const OpDef&, const Tensors& inputs, const Attrs&) { return inputs[0].type(); }
 
+bool one_input(const OpDef&, const Tensors& inputs, const Attrs&) { return inputs.size() == 1; }
+
+bool has_type(const Tensor& x, DType dtype, const Shape& shape) { return x.dtype() == dtype && x.shape() == shape; }
+
+bool has_rank(const Tensor& x, DType dtype, int64_t rank) { return x.dtype() == dtype && x.rank() == rank; }
+
+bool differ_only_along(int64_t axis, const Tensor& a, const Tensor& b) {
+  if (!is_axis(axis, a) || a.rank() != b.rank()) return false;
+  TensorType type = a.type();
+  type.shape[axis] = b.size(axis);
+  return type == b.type();
+}
+
 }  // namespace gradloom

@@ -22,4 +22,14 @@ Divisions across_axis(const Shapes& inputs, const Shape& output, const Attrs& at
 // The shape rule of ops whose output is typed like their first input.
 TensorType same_type(const OpDef&, const Tensors& inputs, const Attrs&);
 
+// For `accepts` rules.
+bool one_input(const OpDef&, const Tensors& inputs, const Attrs&);
+bool has_type(const Tensor& x, DType dtype, const Shape& shape);
+bool has_rank(const Tensor& x, DType dtype, int64_t rank);
+// float32 or int64.
+inline bool is_wide(const Tensor& x) { return x.dtype() == accumulator_of(x.dtype()); }
+inline bool is_axis(int64_t axis, const Tensor& x) { return axis >= 0 && axis < x.rank(); }
+// Whether the two have one type but for their sizes along `axis`.
+bool differ_only_along(int64_t axis, const Tensor& a, const Tensor& b);
+
 }  // namespace gradloom

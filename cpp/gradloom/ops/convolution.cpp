@@ -15,6 +15,23 @@ TensorType infer_conv(const OpDef&, const Tensors&, const Attrs& attrs) {
   return {DType::Float32, attrs.list("shape")};
 }
 
+// Of the images (0), the filter (1) and the results (2), the op gives number kGiven from the two others.
+template <int kGiven>
+bool accepts_conv(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  if (inputs.size() != 2 || !has_rank(inputs[0], DType::Float32, 4) || !has_rank(inputs[1], DType::Float32, 4))
+    return false;
+  const Shape &given = attrs.list("shape"), &first = inputs[0].shape(), &second = inputs[1].shape();
+  check_shape(op.name, given);
+  const Shape &images = kGiven == 0 ? given : first, &filter = kGiven == 1 ? given : second;
+  const Shape& results = kGiven == 2 ? given : kGiven == 1 ? second : first;
+  const int64_t groups = attrs.one("groups");
+  if (given.size() != 4 || groups < 1 || groups > kMaxElements) return false;
+  Shape wanted = Window::checked_output(op.name, attrs, images);
+  wanted[1] = filter[0];
+  return results == wanted && attrs.list("kernel") == Ints{filter[2], filter[3]} && filter[0] % groups == 0 &&
+         images[1] % groups == 0 && images[1] / groups == filter[1];
+}
+
 // The three ops are bilinear, and each one's gradients are the other two.
 Tensor sibling(const OpDef& op, const Tensor& y, size_t input, const Tensor& a, const Tensor& b) {
   return apply_op(op, {a, b}, y.attrs().with("shape", y.input(input).shape()));
@@ -83,6 +100,7 @@ void conv_filter_grad_loop(const ReferenceCall& call) {
 const OpDef kConv{.name = "conv",
                   .attributes = kConvAttributes,
                   .infer = infer_conv,
+                  .accepts = accepts_conv<2>,
                   .gradient =
                       [](const Tensor& y, const Tensor& g) {
                         return Tensors{sibling(kConvInputGrad, y, 0, g, y.input(1)),
@@ -98,6 +116,7 @@ const OpDef kConv{.name = "conv",
 const OpDef kConvInputGrad{.name = "conv_input_grad",
                            .attributes = kConvAttributes,
                            .infer = infer_conv,
+                           .accepts = accepts_conv<0>,
                            .gradient =
                                [](const Tensor& y, const Tensor& g) {
                                  return Tensors{sibling(kConv, y, 0, g, y.input(1)),
@@ -112,6 +131,7 @@ const OpDef kConvInputGrad{.name = "conv_input_grad",
 const OpDef kConvFilterGrad{.name = "conv_filter_grad",
                             .attributes = kConvAttributes,
                             .infer = infer_conv,
+                            .accepts = accepts_conv<1>,
                             .gradient =
                                 [](const Tensor& y, const Tensor& g) {
                                   return Tensors{sibling(kConvInputGrad, y, 0, y.input(1), g),

@@ -5,6 +5,7 @@
 #include <numbers>
 #include <unordered_map>
 
+#include "gradloom/ops/checks.h"
 #include "gradloom/ops/formulas.h"
 #include "gradloom/ops/markers.h"
 #include "gradloom/ops/sources.h"
@@ -43,12 +44,15 @@ TensorType infer_truth(const OpDef& op, const Tensors& inputs, const Attrs& attr
   return {DType::Bool, infer_value(op, inputs, attrs).shape};
 }
 
+bool accepts_operands(const OpDef& op, const Tensors& operands, const Attrs&);
+
 struct Entry {
   Entry(std::string_view name, size_t operands, Typing types, Formula formula,
         decltype(OpDef::gradient) gradient = nullptr, decltype(OpDef::simplify) simplify = nullptr)
       : op{.name = name,
            .kind = OpKind::Elementwise,
            .infer = types == Typing::Compare ? infer_truth : infer_value,
+           .accepts = accepts_operands,
            .gradient = gradient,
            .simplify = simplify,
            .formula = formula},
@@ -286,6 +290,14 @@ DType operand_dtype(const Entry& entry, const Tensors& operands) {
   return entry.typing == Typing::Float && !is_float(dtype) ? DType::Float32 : dtype;
 }
 
+bool accepts_operands(const OpDef& op, const Tensors& operands, const Attrs&) {
+  const Entry& entry = entry_named(op.name);
+  if (operands.size() != entry.arity) return false;
+  const DType dtype = operand_dtype(entry, operands);
+  return std::all_of(operands.begin() + (entry.typing == Typing::Select), operands.end(),
+                     [&](const Tensor& operand) { return operand.dtype() == dtype; });
+}
+
 }  // namespace
 
 const OpDef kCast{.name = "cast",
@@ -293,6 +305,7 @@ const OpDef kCast{.name = "cast",
                   .attributes = {{"dtype", AttrType::DType}},
                   .infer = [](const OpDef&, const Tensors& inputs,
                               const Attrs& attrs) { return TensorType{attrs.dtype("dtype"), inputs[0].shape()}; },
+                  .accepts = one_input,
                   .gradient = GRADIENT(g)};
 
 const OpDef& elementwise_op(std::string_view name) { return entry_named(name).op; }

@@ -164,6 +164,24 @@ TensorType per_head(const Tensors& inputs, int positions_of, int64_t width) {
   return {DType::Float32, {inputs[kQuery].size(0), inputs[positions_of].size(1), inputs[kQuery].size(2), width}};
 }
 
+bool accepts_attention(const OpDef& op, const Tensors& inputs, const Attrs&) {
+  const bool is_gradient = &op == &kAttentionGrad;
+  if (std::ssize(inputs) != (is_gradient ? kAlongResult : kEnd) + 1) return false;
+  const Tensor &query = inputs[kQuery], &key = inputs[kKey], &value = inputs[kValue];
+  const DType stored = key.dtype() == DType::Float16 && !is_gradient ? DType::Float16 : DType::Float32;
+  if (!has_rank(query, DType::Float32, 4) || !has_rank(key, stored, 4) || !differ_only_along(3, key, value) ||
+      query.count() == 0 || key.count() == 0 || value.count() == 0) {
+    return false;
+  }
+  const TensorType bounds{DType::Int64, {query.size(0), query.size(1), 1}}, sums = per_head(inputs, kQuery, 1);
+  if (key.size(0) != query.size(0) || key.size(3) != query.size(3) || query.size(2) % key.size(2) != 0 ||
+      inputs[kStart].type() != bounds || inputs[kEnd].type() != bounds) {
+    return false;
+  }
+  return !is_gradient || (inputs[kLogSum].type() == sums && inputs[kAlongResult].type() == sums &&
+                          inputs[kIncoming].type() == per_head(inputs, kQuery, value.size(3)));
+}
+
 }  // namespace
 
 const OpDef kFusedAttention{
@@ -171,6 +189,7 @@ const OpDef kFusedAttention{
     .attributes = {{"scale", AttrType::Real}},
     .infer = [](const OpDef&, const Tensors& inputs,
                 const Attrs&) { return per_head(inputs, kQuery, inputs[kValue].size(3)); },
+    .accepts = accepts_attention,
     .divisions = along_batch,
     .infer_more = [](const Tensors& inputs, const Attrs&) { return std::vector{per_head(inputs, kQuery, 1)}; },
     .joint_gradient = attention_gradient,
@@ -181,6 +200,7 @@ const OpDef kFusedAttention{
 const OpDef kAttentionGrad{.name = "attention_grad",
                            .attributes = {{"scale", AttrType::Real}},
                            .infer = same_type,
+                           .accepts = accepts_attention,
                            .divisions = along_batch,
                            .infer_more =
                                [](const Tensors& inputs, const Attrs&) {

@@ -126,12 +126,26 @@ Tensors decomposed_searchsorted(const Tensors& inputs, const Attrs& attrs) {
   return {sum(attrs.flag("right") ? unary("logical_not", is_less(values, sorted)) : is_less(sorted, values), Ints{-1})};
 }
 
+bool accepts_searchsorted(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 2 && is_wide(inputs[1]) && has_rank(inputs[0], inputs[1].dtype(), 1);
+}
+
+bool accepts_gather(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 2 && inputs[0].rank() == 3 && has_rank(inputs[1], DType::Int64, 3) &&
+         inputs[0].size(0) == inputs[1].size(0) && inputs[0].size(2) == inputs[1].size(2);
+}
+
+bool accepts_scatter(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  return accepts_gather(op, inputs, attrs) && is_wide(inputs[0]) && inputs[0].shape() == inputs[1].shape();
+}
+
 // (sorted, values): how many of the sorted elements come before each value. NaN is the largest.
 const OpDef kSearchSorted{.name = "searchsorted",
                           .attributes = {{"right", AttrType::Flag}},
                           .prepare = comparable,
                           .infer = [](const OpDef&, const Tensors& inputs,
                                       const Attrs&) { return TensorType{DType::Int64, inputs[1].shape()}; },
+                          .accepts = accepts_searchsorted,
                           .divisions = [](const Shapes&, const Shape& output,
                                           const Attrs&) { return along_all_but({}, {{}, output}, output); },
                           .reference = searchsorted_loop,
@@ -144,6 +158,7 @@ const OpDef kGather{
     .attributes = {{"wraps", AttrType::Flag}, {"rechecks", AttrType::Flag}},
     .infer = [](const OpDef&, const Tensors& inputs,
                 const Attrs&) { return TensorType{inputs[0].dtype(), inputs[1].shape()}; },
+    .accepts = accepts_gather,
     .gradient =
         [](const Tensor& y, const Tensor& g) {
           return Tensors{scatter_into_zeros(g, y.input(1), y.input(0).size(1), y.attrs().with("rechecks", true)), {}};
@@ -162,6 +177,7 @@ const OpDef kScatterAdd{
         [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
           return TensorType{inputs[0].dtype(), {inputs[0].size(0), attrs.one("size"), inputs[0].size(2)}};
         },
+    .accepts = accepts_scatter,
     .gradient =
         [](const Tensor& y, const Tensor& g) {
           return Tensors{apply_op(kGather, {g, y.input(1)}, indexing_attrs(y.attrs().flag("wraps"), true)), {}};

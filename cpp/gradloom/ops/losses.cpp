@@ -70,12 +70,18 @@ Tensors decomposed_label_loss(const Tensors& inputs, const Attrs& attrs) {
   return {where(ignored, 0, -reshape(picked, labels.shape()))};
 }
 
+bool accepts_labels(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 2 && has_rank(inputs[0], DType::Float32, 2) &&
+         has_type(inputs[1], DType::Int64, {inputs[0].size(0)});
+}
+
 }  // namespace
 
 const OpDef kLabelLoss{.name = "label_loss",
                        .attributes = {{"ignore", AttrType::Integer}},
                        .infer = [](const OpDef&, const Tensors& inputs,
                                    const Attrs&) { return TensorType{DType::Float32, inputs[1].shape()}; },
+                       .accepts = accepts_labels,
                        .gradient = label_loss_gradient,
                        .divisions = along_batch,
                        .reference = label_loss_loop,

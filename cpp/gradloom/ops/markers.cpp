@@ -54,23 +54,34 @@ void host_call_loop(const ReferenceCall& call) {
   host_function(call.attrs)(inputs, outputs);
 }
 
+bool is_writable(const Tensor& x) { return x.made_by(kState) || x.made_by(kParam) || x.made_by(kInput); }
+
+bool accepts_state_update(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 3 && is_writable(inputs[1]) && inputs[1].type() == inputs[2].type();
+}
+
 }  // namespace
 
-const OpDef kStopGradient{
-    .name = "stop_gradient", .kind = OpKind::Identity, .infer = same_type, .stops_gradient = true};
+const OpDef kStopGradient{.name = "stop_gradient",
+                          .kind = OpKind::Identity,
+                          .infer = same_type,
+                          .accepts = one_input,
+                          .stops_gradient = true};
 const OpDef kCustomGradient{.name = "custom_gradient",
                             .kind = OpKind::Identity,
                             .attributes = {{"rule", AttrType::Payload}},
                             .infer = same_type,
                             .gradient = run_custom_rule};
-const OpDef kGradientResult{
-    .name = "gradient", .kind = OpKind::Identity, .infer = same_type, .gradient = [](const Tensor&, const Tensor& g) {
-      return Tensors{g};
-    }};
+const OpDef kGradientResult{.name = "gradient",
+                            .kind = OpKind::Identity,
+                            .infer = same_type,
+                            .accepts = one_input,
+                            .gradient = [](const Tensor&, const Tensor& g) { return Tensors{g}; }};
 const OpDef kUpdateState{.name = "update_state",
                          .kind = OpKind::Identity,
                          .attributes = {{"keep", AttrType::Real}},
                          .infer = same_type,
+                         .accepts = accepts_state_update,
                          .gradient = [](const Tensor&, const Tensor& g) { return Tensors{g, {}, {}}; },
                          .updates_state = true};
 const OpDef kHostCall{
@@ -101,7 +112,7 @@ std::string op_name(const Tensor& tensor) {
 }
 
 Tensor updating_state(const Tensor& value, const Tensor& state, double keep, const Tensor& addend) {
-  if (!state.made_by(kState) && !state.made_by(kParam) && !state.made_by(kInput)) {
+  if (!is_writable(state)) {
     fail("a running statistic must be state, which can be written, and ", state, " is a ", state.op().name);
   }
   if (state.shape() != addend.shape()) fail("cannot add ", addend, " to the running statistic ", state);

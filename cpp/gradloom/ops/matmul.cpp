@@ -57,6 +57,12 @@ void matmul_loop(const ReferenceCall& call) {
   });
 }
 
+bool accepts_matrices(const OpDef&, const Tensors& inputs, const Attrs&) {
+  const Tensor &a = inputs[0], &b = inputs.back();
+  return inputs.size() == 2 && a.rank() >= 2 && a.dtype() == DType::Float32 &&
+         has_type(b, DType::Float32, with_matrix(batch_axes(a), a.size(-1), b.rank() > 0 ? b.size(-1) : 0));
+}
+
 }  // namespace
 
 const OpDef kMatmul{
@@ -65,6 +71,7 @@ const OpDef kMatmul{
         [](const OpDef&, const Tensors& inputs, const Attrs&) {
           return TensorType{DType::Float32, with_matrix(batch_axes(inputs[0]), inputs[0].size(-2), inputs[1].size(-1))};
         },
+    .accepts = accepts_matrices,
     .gradient =
         [](const Tensor& y, const Tensor& g) {
           const Tensor &a = y.input(0), &b = y.input(1);

@@ -107,10 +107,17 @@ Tensors decomposed_rms_norm(const Tensors& inputs, const Attrs& attrs) {
   return {inputs.size() > 1 ? inputs[0] * scale * inputs[1] : inputs[0] * scale, scale};
 }
 
+bool accepts_rms_norm(const OpDef&, const Tensors& inputs, const Attrs&) {
+  const Tensor& x = inputs[0];
+  return x.dtype() == DType::Float32 && x.rank() > 0 &&
+         (inputs.size() == 1 || (inputs.size() == 2 && has_type(inputs[1], DType::Float32, {x.size(-1)})));
+}
+
 // (x, and maybe a weight), along the last axis. Also gives each row's 1 / sqrt(mean(x * x) + "epsilon").
 const OpDef kRmsNorm{.name = "rms_norm",
                      .attributes = {{"epsilon", AttrType::Real}},
                      .infer = same_type,
+                     .accepts = accepts_rms_norm,
                      .divisions = [](const Shapes& inputs, const Shape& output,
                                      const Attrs&) { return along_all_but({std::ssize(output) - 1}, inputs, output); },
                      .infer_more =

@@ -21,11 +21,30 @@ TensorType infer_pooled(const OpDef&, const Tensors& inputs, const Attrs& attrs)
   return {DType::Float32, Window::of(attrs).output_shape(inputs[0].shape(), inputs[0].size(1))};
 }
 
+bool has_short_padding(const Window& window) {
+  return std::max(window.before[0], window.after[0]) < window.span(0) &&
+         std::max(window.before[1], window.after[1]) < window.span(1);
+}
+
+bool accepts_pooling(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  if (inputs.size() != (&op == &kMaxPoolPick || &op == &kMaxPoolGrad ? 2 : 1)) return false;
+  if (!has_rank(inputs.back(), DType::Float32, 4)) return false;
+  Shape images = inputs.back().shape();
+  if (&op == &kSumPoolGrad) {
+    images.resize(2);
+    images.insert(images.end(), attrs.list("size"));
+  }
+  const Shape pooled = Window::checked_output(op.name, attrs, images);
+  return has_short_padding(Window::of(attrs)) &&
+         has_type(inputs[0], DType::Float32, &op == &kMaxPoolGrad || &op == &kSumPoolGrad ? pooled : images);
+}
+
 OpDef pooling_op(std::string_view name, AttrSpecs more, Infer infer, decltype(OpDef::gradient) gradient,
                  decltype(OpDef::reference) reference) {
   return {.name = name,
           .attributes = Window::attributes(std::move(more)),
           .infer = infer,
+          .accepts = accepts_pooling,
           .gradient = gradient,
           .divisions = along_batch,
           .reference = reference,
@@ -42,11 +61,8 @@ Tensors route_to_winners(const Tensor& y, const Tensor& g) {
 Window pooling_window(std::string_view op, int64_t dims, const Tensor& images, const Ints& kernel,
                       const WindowOptions& options) {
   const Window window = Window::checked(op, dims, images, kernel, options);
-  for (int axis = 0; axis < 2; ++axis) {
-    if (std::max(window.before[axis], window.after[axis]) >= window.span(axis)) {
-      fail(op, ": padding ", show(options.padding), " must be less than the window ", show(kernel));
-    }
-  }
+  if (!has_short_padding(window))
+    fail(op, ": padding ", show(options.padding), " must be less than the window ", show(kernel));
   return window;
 }
 

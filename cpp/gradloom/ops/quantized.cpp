@@ -109,6 +109,10 @@ Tensors decomposed_quantized_matmul(const Tensors& inputs, const Attrs& attrs) {
   return products;
 }
 
+bool accepts_blocks(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  return inputs.size() == 1 && attrs.one("format") >= 0 && attrs.one("format") < std::ssize(quantized_formats());
+}
+
 }  // namespace
 
 const OpDef kDequantize{
@@ -125,6 +129,7 @@ const OpDef kDequantize{
           }
           return TensorType{DType::Float32, with_last(blocks.shape(), format.values_in(blocks.size(-1)))};
         },
+    .accepts = accepts_blocks,
     .divisions = [](const Shapes& inputs, const Shape& output,
                     const Attrs&) { return along_all_but({std::ssize(output) - 1}, inputs, output); },
     .reference = dequantize_loop};

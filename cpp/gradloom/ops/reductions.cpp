@@ -20,12 +20,21 @@ TensorType infer_reduction(const OpDef&, const Tensors& inputs, const Attrs& att
   return type;
 }
 
+int64_t reduced_count(const Tensor& x, const Ints& axes) { return element_count(permuted(x.shape(), axes)); }
+
+bool accepts_reduction(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  const Ints& axes = attrs.list("axes");
+  return inputs.size() == 1 && is_wide(inputs[0]) && checked_axes(op.name, inputs[0], axes) == axes &&
+         reduced_count(inputs[0], axes) != 1;
+}
+
 OpDef reduction_op(std::string_view name, std::string_view combine, double neutral,
                    decltype(OpDef::gradient) gradient) {
   return {.name = name,
           .kind = OpKind::Reduction,
           .attributes = {{"axes", AttrType::List}},
           .infer = infer_reduction,
+          .accepts = accepts_reduction,
           .gradient = gradient,
           .divisions = [](const Shapes& inputs, const Shape& output,
                           const Attrs& attrs) { return along_all_but(attrs.list("axes"), inputs, output); },
@@ -57,8 +66,6 @@ Tensors product_gradient(const Tensor& y, const Tensor& g) {
   const Tensor& x = y.input(0);
   return {x.count() == 0 ? full_like(x, 0) : times_others(g, x, y.attrs().list("axes"))};
 }
-
-int64_t reduced_count(const Tensor& x, const Ints& axes) { return element_count(permuted(x.shape(), axes)); }
 
 Tensor reduce(const OpDef& op, const Tensor& x, const Axes& chosen, bool keepdims, DType result_dtype) {
   const Ints axes = checked_axes(op.name, x, chosen);

@@ -50,11 +50,17 @@ Tensor with_four_axes(const Tensor& x) {
   return flatten(reshape(x, shape), 0, -4);
 }
 
+bool accepts_rotary(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 3 && has_rank(inputs[0], DType::Float32, 4) && inputs[1].type() == inputs[2].type() &&
+         differ_only_along(3, inputs[0], inputs[1]) && inputs[0].size(3) == 2 * inputs[1].size(3);
+}
+
 }  // namespace
 
 const OpDef kRotary{.name = "rotary",
                     .attributes = {{"interleaved", AttrType::Flag}},
                     .infer = same_type,
+                    .accepts = accepts_rotary,
                     .gradient = rotary_gradient,
                     .divisions = [](const Shapes& inputs, const Shape& output,
                                     const Attrs&) { return along_all_but({3}, inputs, output); },

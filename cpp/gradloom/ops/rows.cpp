@@ -140,6 +140,19 @@ Tensors decomposed_standardize(const Tensors& inputs, const Attrs& attrs) {
   return {(x - mean(x, kLastAxis, true)) * unary("rsqrt", var(x, kLastAxis, true, 0) + attrs.real("epsilon"))};
 }
 
+bool accepts_rows(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 1 && inputs[0].rank() > 0 && is_wide(inputs[0]);
+}
+
+bool accepts_float_rows(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  return accepts_rows(op, inputs, attrs) && is_float(inputs[0].dtype());
+}
+
+bool accepts_ordering(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  const int64_t count = attrs.one("count");
+  return accepts_rows(op, inputs, attrs) && count <= inputs[0].size(-1) && (count == 1 || &op == &kArgSort);
+}
+
 const AttrSpecs kOrderAttributes{{"largest", AttrType::Flag}, {"count", AttrType::Integer}};
 
 }  // namespace
@@ -147,6 +160,7 @@ const AttrSpecs kOrderAttributes{{"largest", AttrType::Flag}, {"count", AttrType
 const OpDef kSoftmax{
     .name = "softmax",
     .infer = same_type,
+    .accepts = accepts_float_rows,
     .gradient = [](const Tensor& y,
                    const Tensor& g) { return Tensors{chain(g - sum(chain(g, y), kLastAxis, true), y)}; },
     .divisions = row_by_row,
@@ -155,6 +169,7 @@ const OpDef kSoftmax{
 const OpDef kLogSoftmax{
     .name = "log_softmax",
     .infer = same_type,
+    .accepts = accepts_float_rows,
     .gradient = [](const Tensor& y,
                    const Tensor& g) { return Tensors{g - chain(sum(g, kLastAxis, true), unary("exp", y))}; },
     .divisions = row_by_row,
@@ -163,6 +178,7 @@ const OpDef kLogSoftmax{
 const OpDef kStandardize{.name = "standardize",
                          .attributes = {{"epsilon", AttrType::Real}},
                          .infer = same_type,
+                         .accepts = accepts_float_rows,
                          .gradient = standardize_gradient,
                          .divisions = row_by_row,
                          .reference = each_row<standardize_row>,
@@ -170,6 +186,7 @@ const OpDef kStandardize{.name = "standardize",
 const OpDef kCumulativeSum{
     .name = "cumulative_sum",
     .infer = same_type,
+    .accepts = accepts_rows,
     .gradient = [](const Tensor&,
                    const Tensor& g) { return Tensors{flip(cumulative_sum(flip(g, kLastAxis), -1), kLastAxis)}; },
     .divisions = row_by_row,
@@ -177,11 +194,13 @@ const OpDef kCumulativeSum{
 const OpDef kArgExtreme{.name = "arg_extreme",
                         .attributes = kOrderAttributes,
                         .infer = infer_indices,
+                        .accepts = accepts_ordering,
                         .divisions = row_by_row,
                         .reference = each_row<sorted_indices_row<true>>};
 const OpDef kArgSort{.name = "argsort",
                      .attributes = kOrderAttributes,
                      .infer = infer_indices,
+                     .accepts = accepts_ordering,
                      .divisions = row_by_row,
                      .reference = each_row<sorted_indices_row<false>>};
 

@@ -5,6 +5,7 @@
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
 #include "gradloom/core/random.h"
+#include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/views.h"
@@ -22,6 +23,10 @@ void random_loop(const ReferenceCall& call) {
   for_each_index(call.out[0].layout.shape, [&](const Ints& at) { call.out[0].set(at, {random_unit(key, index++)}); });
 }
 
+bool accepts_random_state(const OpDef&, const Tensors& inputs, const Attrs&) {
+  return inputs.size() == 1 && inputs[0].made_by(kState) && has_type(inputs[0], DType::Int64, {2});
+}
+
 }  // namespace
 
 const OpDef kLiteral{.name = "literal", .kind = OpKind::Literal, .attributes = {{"value", AttrType::Scalar}}};
@@ -30,6 +35,7 @@ const OpDef kRandom{.name = "random",
                     .attributes = {{"shape", AttrType::List}, {"stream", AttrType::Integer}},
                     .infer = [](const OpDef&, const Tensors&,
                                 const Attrs& attrs) { return TensorType{DType::Float32, attrs.list("shape")}; },
+                    .accepts = accepts_random_state,
                     .reference = random_loop,
                     .is_random = true};
 

@@ -38,11 +38,18 @@ Tensors decomposed_update_slice(const Tensors& inputs, const Attrs& attrs) {
   return {where(along_axis(equal(offset, nearest), axis, x.rank()), take(update, nearest, axis), x)};
 }
 
+bool accepts_update(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  const int64_t axis = attrs.one("axis");
+  return inputs.size() == 3 && differ_only_along(axis, inputs[0], inputs[1]) &&
+         inputs[1].size(axis) <= inputs[0].size(axis) && has_type(inputs[2], DType::Int64, {1});
+}
+
 }  // namespace
 
 const OpDef kUpdateSlice{.name = "update_slice",
                          .attributes = {{"axis", AttrType::Integer}},
                          .infer = same_type,
+                         .accepts = accepts_update,
                          .gradient = update_slice_gradient,
                          .reference = update_slice_loop,
                          .decompose = decomposed_update_slice,

@@ -39,6 +39,34 @@ Tensors slice_gradient(const Tensor& y, const Tensor& incoming) {
   return {assemble({g}, axis, {start}, y.input(0).size(axis))};
 }
 
+bool accepts_reshape(const OpDef& op, const Tensors& inputs, const Attrs& attrs) {
+  check_shape(op.name, attrs.list("shape"));
+  return inputs.size() == 1 && element_count(attrs.list("shape")) == inputs[0].count();
+}
+
+// Rewrites take a permutation of a matrix to be its transpose.
+bool accepts_permute(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  const Ints& axes = attrs.list("axes");
+  return inputs.size() == 1 && std::ssize(axes) == inputs[0].rank() && !std::ranges::is_sorted(axes) &&
+         std::ranges::is_permutation(axes, first_axes(inputs[0].rank()));
+}
+
+bool accepts_broadcast(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  return inputs.size() == 1 && broadcast_shapes(inputs[0].shape(), attrs.list("shape")) == attrs.list("shape");
+}
+
+bool slice_fits(int64_t size, int64_t start, int64_t count, int64_t step) {
+  if (count <= 0 || step == 0) return count == 0 && step != 0;
+  return start >= 0 && start < size && (step > 0 ? size - 1 - start : -start) / step >= count - 1;
+}
+
+bool accepts_slice(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  const int64_t axis = attrs.one("axis"), start = attrs.one("start"), count = attrs.one("count"),
+                step = attrs.one("step");
+  return inputs.size() == 1 && is_axis(axis, inputs[0]) && slice_fits(inputs[0].size(axis), start, count, step) &&
+         (count > 1 || step == 1) && (count > 0 || start == 0);
+}
+
 }  // namespace
 
 const OpDef kReshape{
@@ -46,6 +74,7 @@ const OpDef kReshape{
     .kind = OpKind::View,
     .attributes = {{"shape", AttrType::List}},
     .infer = infer_from_shape,
+    .accepts = accepts_reshape,
     .gradient = [](const Tensor& y, const Tensor& g) { return Tensors{reshape(g, y.input(0).shape())}; },
     .simplify =
         [](const Tensor& y) {
@@ -61,6 +90,7 @@ const OpDef kPermute{
         [](const OpDef&, const Tensors& inputs, const Attrs& attrs) {
           return TensorType{inputs[0].dtype(), permuted(inputs[0].shape(), attrs.list("axes"))};
         },
+    .accepts = accepts_permute,
     .gradient =
         [](const Tensor& y, const Tensor& g) {
           return Tensors{permute_directly(g, inverse_permutation(y.attrs().list("axes")))};
@@ -81,6 +111,7 @@ const OpDef kBroadcast{.name = "broadcast",
                        .kind = OpKind::View,
                        .attributes = {{"shape", AttrType::List}},
                        .infer = infer_from_shape,
+                       .accepts = accepts_broadcast,
                        .gradient = [](const Tensor&, const Tensor& g) { return Tensors{g}; },
                        .divisions = [](const Shapes& inputs, const Shape& output,
                                        const Attrs&) { return along_all_but({}, inputs, output); },
@@ -99,6 +130,7 @@ const OpDef kSlice{.name = "slice",
                          type.shape[attrs.one("axis")] = attrs.one("count");
                          return type;
                        },
+                   .accepts = accepts_slice,
                    .gradient = slice_gradient,
                    .divisions = across_axis,
                    .view =
@@ -180,8 +212,7 @@ Tensor slice(const Tensor& x, int64_t axis, int64_t start, int64_t count, int64_
   const int64_t size = x.size(axis);
   if (count == 0) start = 0;
   if (count <= 1) step = 1;
-  const int64_t room = step > 0 ? size - 1 - start : -start;
-  if (count < 0 || step == 0 || (count > 0 && (start < 0 || start >= size || room / step < count - 1))) {
+  if (!slice_fits(size, start, count, step)) {
     fail<IndexError>("slice: ", count, " elements from ", start, " in steps of ", step, " leave axis ", axis, " of ",
                      x);
   }

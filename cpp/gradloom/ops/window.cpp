@@ -34,6 +34,23 @@ Window Window::of(const Attrs& attrs) {
   return {pair("kernel"), pair("stride"), pair("dilation"), pair("before"), pair("after")};
 }
 
+Shape Window::checked_output(std::string_view op, const Attrs& attrs, const Shape& images) {
+  for (const auto& [name, type] : attributes()) {
+    if (attrs.list(name).size() != 2) fail(op, ": ", name, " must have 2 values");
+    spatial_pair(op, name, 2, attrs.list(name), name == "before" || name == "after" ? 0 : 1, 0);
+  }
+  check_shape(op, images);
+  if (images.size() != 4) fail(op, ": images have 4 axes, not the shape ", show(images));
+  const Window window = of(attrs);
+  Shape padded = images;
+  for (int axis = 0; axis < 2; ++axis) {
+    padded[2 + axis] += window.before[axis] + window.after[axis];
+    if (padded[2 + axis] < window.span(axis)) fail(op, ": the window does not fit images of shape ", show(images));
+  }
+  check_shape(op, padded);
+  return window.output_shape(images, images[1]);
+}
+
 Attrs Window::attrs() const {
   const auto list = [](const Pair& pair) { return Ints{pair[0], pair[1]}; };
   return {{"kernel", list(kernel)},

@@ -22,6 +22,8 @@ struct Window {
   // Checks the options of `op`, which has `dims` spatial axes, for the NCHW tensor `images`.
   static Window checked(std::string_view op, int64_t dims, const Tensor& images, const Ints& kernel,
                         const WindowOptions& options);
+  // The shape that the window of `attrs` gives for `images`, after checking both. Throws.
+  static Shape checked_output(std::string_view op, const Attrs& attrs, const Shape& images);
   Attrs attrs() const;
   // Those of attrs(), and `more`.
   static AttrSpecs attributes(AttrSpecs more = {});

@@ -22,9 +22,11 @@ void check_other_gradients(Graph& graph, Tensors nodes) {
 void add_side_effects(Graph& graph) {
   Tensors nodes = topological_order(graph.roots());
   if (!graph.checked.empty()) check_other_gradients(graph, nodes);
-  if (std::ranges::any_of(nodes, [](const Tensor& node) { return node.op().is_random; })) {
-    const Tensor state = graph.context->random_state();
-    graph.writes.push_back({state, state + iota(graph.context, 2)});
+  // A loaded graph has a random state of its own.
+  std::unordered_set<const Storage*> advanced;
+  for (const Tensor& node : nodes) {
+    if (node.op().is_random && advanced.insert(&node.input(0).storage()).second)
+      graph.writes.push_back({node.input(0), node.input(0) + iota(graph.context, 2)});
   }
   if (graph.frozen) return;
   // A layer that is used twice updates its statistics twice, in the order of the calls.

@@ -19,6 +19,15 @@ std::set<int> leaves_among(const Plan& plan, const Steps& steps, Indices (Step::
   return leaves;
 }
 
+// Without the random state, which a frozen graph still advances.
+uint64_t versions_of_weights(const Graph& graph) {
+  uint64_t versions = 0;
+  for (const Tensor& node : topological_order(graph.roots(), [](const Tensor& end) { return end.op().is_random; })) {
+    if (node.made_by(kParam) || node.made_by(kState)) versions += node.storage().version();
+  }
+  return versions;
+}
+
 }  // namespace
 
 Runner::Runner(Graph graph) : graph_(std::move(graph)) {}
@@ -31,6 +40,7 @@ std::shared_ptr<Runner> Runner::create(Graph graph) {
   if (runner->graph_.frozen) {
     const auto held = runner->graph_.context->lock();
     runner->prepare();
+    runner->frozen_versions_ = versions_of_weights(runner->graph_);
   }
   return runner;
 }
@@ -55,6 +65,11 @@ const Plan& Runner::plan() {
     }
   }
   return plan_.emplace(std::move(plan));
+}
+
+bool Runner::differs_from_leaves() const {
+  const auto held = graph_.context->lock();
+  return graph_.frozen && versions_of_weights(graph_) != frozen_versions_;
 }
 
 const Tensor& Runner::leaf_named(const std::string& name) {

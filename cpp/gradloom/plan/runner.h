@@ -23,6 +23,8 @@ class Runner final : public Resource {
 
   const Graph& graph() const { return graph_; }
   const Plan& plan();
+  // Whether a frozen graph's parameters or state have changed since, so that they no longer have the values it uses.
+  bool differs_from_leaves() const;
   // The leaf to feed under this name. Throws if there is none, or more than one.
   const Tensor& leaf_named(const std::string& name);
 
@@ -58,6 +60,7 @@ class Runner final : public Resource {
   std::vector<HostBuffer> results_;
   std::vector<void*> result_addresses_;
   bool has_results_ = false;
+  uint64_t frozen_versions_ = 0;
   std::optional<bool> is_cheap_to_plan_;  // As the first run found.
 };
 

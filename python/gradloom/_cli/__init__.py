@@ -18,13 +18,15 @@ from .. import _core, _files
 from .._arrays import Array, natural_dtype
 from .._files._npy import read_array, write_array
 from .._files._weights import FLOATS, QUANTIZED
-from .._frontend import Context, Graph, backends
+from .._frontend import Context, Graph, Tensor, backends, load_graph
 from .._version import __version__
 from . import _language
 from ._output import complain, printable
 
 if TYPE_CHECKING:
     from ..onnx import Model
+
+_GRAPH_LINES = ("gradloom.graph.nodes", "gradloom.graph.statements")
 
 
 def _print_table(title: str, rows: Iterable[Sequence[object]]) -> None:
@@ -81,6 +83,19 @@ def _inspect_onnx(path: str) -> None:
     _print_contents({entry.key: entry.value for entry in model.metadata_props}, tensors)
 
 
+def _outputs_of(graph: Graph) -> dict[str, Tensor]:
+    """By name, or by position where that does not tell them apart."""
+    uses = Counter(output.name for output in graph.outputs)
+    return {y.name if y.name and uses[y.name] == 1 else f"output.{i}": y for i, y in enumerate(graph.outputs)}
+
+
+def _inspect_graph(path: str) -> None:
+    graph = load_graph(Context("reference"), path)
+    _print_table("inputs:", [(x.name, x.dtype, x.shape) for x in graph.inputs])
+    _print_table("outputs:", [(name, y.dtype, y.shape) for name, y in _outputs_of(graph).items()])
+    _print_table("ops:", Counter(node._handle.op for node in graph.nodes if node._handle.inputs).most_common())
+
+
 def _inspect(arguments: argparse.Namespace) -> None:
     path = arguments.file
     if Path(path).suffix.lower() == ".onnx":
@@ -88,7 +103,10 @@ def _inspect(arguments: argparse.Namespace) -> None:
             _inspect_onnx(path)
     else:
         weights = _files.load(path)
-        _print_contents(weights.metadata, [(name, e.type_name, e.shape) for name, e in weights._entries.items()])
+        if Path(path).suffix.lower() == ".gguf" and "gradloom.graph.version" in weights.metadata:
+            _inspect_graph(path)
+        metadata = {key: value for key, value in weights.metadata.items() if key not in _GRAPH_LINES}
+        _print_contents(metadata, [(name, e.type_name, e.shape) for name, e in weights._entries.items()])
 
 
 def _convert(arguments: argparse.Namespace) -> None:
@@ -105,9 +123,9 @@ def _convert(arguments: argparse.Namespace) -> None:
     print(f"wrote {len(written):,} tensors to {arguments.destination}" + (f": {listing}" if types else ""))
 
 
-def _read_inputs(given: list[str], model: Model) -> dict[str, Array]:
+def _read_inputs(given: list[str], required: list[str], optional: Sequence[str] = ()) -> dict[str, Array]:
     """`NAME=FILE` goes to that input, and bare files go to the others that have no default, in order."""
-    paths, bare, names = {}, [], [value.name for value in model.inputs + model.optional_inputs]
+    paths, bare, names = {}, [], [*required, *optional]
     for argument in given:
         name, equals, path = argument.partition("=")
         if not equals or (name not in names and os.path.exists(argument)):
@@ -118,10 +136,10 @@ def _read_inputs(given: list[str], model: Model) -> dict[str, Array]:
             raise ValueError(f"the model has no input named {name!r}; its inputs are {', '.join(names)}")
         else:
             paths[name] = path
-    names = names[: len(model.inputs)]
-    others = [name for name in names if name not in paths]
+    others = [name for name in required if name not in paths]
     if len(bare) != len(others):
-        raise ValueError(f"the model takes one .npy file for each of its inputs ({', '.join(names)}); got {len(given)}")
+        listing = ", ".join(required)
+        raise ValueError(f"the model takes one .npy file for each of its inputs ({listing}); got {len(given)}")
     paths.update(zip(others, bare, strict=True))
     return {name: read_array(Path(path)) for name, path in paths.items()}
 
@@ -143,14 +161,28 @@ def _graph_of(ctx: Context, model: Model, arrays: dict[str, Array]) -> Graph:
     return ctx.graph(*outputs) if isinstance(outputs, tuple) else ctx.graph(outputs)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _fed_onnx_model(ctx: Context, path: str, given: list[str]) -> tuple[Graph, list[str]]:
+    """The graph, and the names of its outputs."""
     from .. import onnx
 
+    model = onnx.load(ctx, path)
+    arrays = _read_inputs(given, [x.name for x in model.inputs], [x.name for x in model.optional_inputs])
+    return _graph_of(ctx, model, arrays), [y.name for y in model.outputs]
+
+
+def _fed_saved_graph(ctx: Context, path: str, given: list[str]) -> tuple[Graph, list[str]]:
+    graph = load_graph(ctx, path)
+    inputs = {str(x.name): x for x in graph.inputs}
+    for name, array in _read_inputs(given, list(inputs)).items():
+        inputs[name].set(array)
+    return graph, list(_outputs_of(graph))
+
+
+def _run(arguments: argparse.Namespace) -> None:
     ctx = Context(arguments.backend, arguments.threads, fast_math=arguments.fast_math)
-    model = onnx.load(ctx, arguments.model)
-    graph = _graph_of(ctx, model, _read_inputs(arguments.inputs, model))
-    results = graph.run() if len(model.outputs) > 1 else [graph.run()]
-    outputs = {value.name: result for value, result in zip(model.outputs, results, strict=True)}
+    fed = _fed_saved_graph if Path(arguments.model).suffix.lower() == ".gguf" else _fed_onnx_model
+    graph, names = fed(ctx, arguments.model, arguments.inputs)
+    outputs = dict(zip(names, [graph.run()] if len(names) == 1 else graph.run(), strict=True))
     for name, array in outputs.items():
         print(f"{printable(name)}: {array.dtype} {array.shape}")
         if not arguments.output:
@@ -198,8 +230,8 @@ def _parser() -> argparse.ArgumentParser:
         "for a language model also q4_k_s, q4_k_m, q5_k_s or q5_k_m",
     )
 
-    run = command("run", _run, "run an ONNX model on .npy files")
-    run.add_argument("model", metavar="MODEL.onnx")
+    run = command("run", _run, "run an ONNX model or a saved graph on .npy files")
+    run.add_argument("model", metavar="MODEL", help="an .onnx file, or a .gguf from Graph.save")
     run.add_argument("inputs", metavar="[NAME=]FILE.npy", nargs="*", help="the inputs, in order or by name")
     run.add_argument("-o", "--output", metavar="FILE", help="save the outputs in a weight format, or one as .npy")
     run.add_argument("--profile", action="store_true", help="print the time of each step")

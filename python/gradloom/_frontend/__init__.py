@@ -9,5 +9,6 @@ from .objects import (
     elementwise as elementwise,
     grad as grad,
     handle_of as handle_of,
+    load_graph as load_graph,
     open_contexts as open_contexts,
 )

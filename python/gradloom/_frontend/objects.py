@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol, Self, Union
@@ -327,6 +328,11 @@ class Graph:
         self._handle = handle
 
     @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The inputs that it uses, in the order in which they were made."""
+        return tuple(self.context._wrap(node) for node in self._handle.saved_nodes() if node.op == "input")
+
+    @property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(map(self.context._wrap, self._handle.outputs))
 
@@ -417,6 +423,13 @@ class Graph:
         handle = self._handle.first_nan()
         return self.context._wrap(handle) if handle else None
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the graph and the values of its leaves as one GGUF file, for `load_graph`. Its inputs need names."""
+        from .._files import naming
+
+        with naming(path):
+            self._handle.save(path)
+
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language."""
         return self._handle.to_dot()
@@ -439,6 +452,17 @@ def grad(scalar: Tensor, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     wanted = [tensors] if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable) else tensors
     gradients = _core.grad(handle_of(scalar), [handle_of(tensor) for tensor in wanted])
     return list(map(scalar.context._wrap, gradients))
+
+
+def load_graph(ctx: Context, path: str | os.PathLike[str]) -> Graph:
+    """The graph that `Graph.save` wrote, over new leaves that `ctx[name]` finds. A training graph goes on training."""
+    from .._files import check_is_model, naming
+
+    if not isinstance(ctx, Context):
+        raise TypeError(f"load_graph takes a Context and then a path, not a {type(ctx).__name__}")
+    check_is_model(path)
+    with naming(path):
+        return Graph(ctx, _core.load_graph(ctx._handle, path))
 
 
 _serials = itertools.count()

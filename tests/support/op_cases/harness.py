@@ -70,8 +70,8 @@ def _evaluate(case, function, tensors, project, gradients_of, second_derivatives
     return results
 
 
-def run_case(case, ctx, layout="contiguous", dtype="float32", second_derivatives=False, constants=False):
-    """A dict of the outputs, and of the gradients under a random incoming gradient.
+def case_graph(case, ctx, layout="contiguous", dtype="float32", second_derivatives=False, constants=False):
+    """The names and the graph of the outputs, and of the gradients under a random incoming gradient.
 
     As in a model, the first operand is an input and other float operands are parameters, unless all are `constants`.
     """
@@ -91,8 +91,14 @@ def run_case(case, ctx, layout="contiguous", dtype="float32", second_derivatives
     results = _evaluate(
         case, case.ours, tensors, lambda x, weights: gl.sum(x * ctx.state(weights)), gl.grad, second_derivatives
     )
-    arrays = ctx.graph(*results.values()).run()
-    return dict(zip(results, arrays if len(results) > 1 else [arrays], strict=True))
+    return list(results), ctx.graph(*results.values())
+
+
+def run_case(*arguments, **options):
+    """The results of `case_graph`, as a dict."""
+    names, graph = case_graph(*arguments, **options)
+    arrays = graph.run()
+    return dict(zip(names, arrays if len(names) > 1 else [arrays], strict=True))
 
 
 def to_torch(array):

@@ -15,10 +15,16 @@ namespace gradloom {
 namespace cpu {
 namespace {
 
+using Tally = std::shared_ptr<std::atomic<int64_t>>;
+
 // Copies large feeds and results on all threads. Its callers hold the context's lock, as the pool requires.
 class CpuBuffer final : public HostBuffer {
  public:
-  CpuBuffer(int64_t bytes, std::weak_ptr<ThreadPool> pool) : HostBuffer(bytes), pool_(std::move(pool)) {}
+  CpuBuffer(int64_t bytes, std::weak_ptr<ThreadPool> pool, Tally tally)
+      : HostBuffer(bytes), pool_(std::move(pool)), tally_(std::move(tally)), counted_(bytes) {
+    *tally_ += counted_;
+  }
+  ~CpuBuffer() override { *tally_ -= counted_; }
 
   void write(int64_t offset, const void* source, int64_t bytes) override {
     copy(data() + offset, static_cast<const std::byte*>(source), bytes);
@@ -42,12 +48,14 @@ class CpuBuffer final : public HostBuffer {
   }
 
   std::weak_ptr<ThreadPool> pool_;
+  Tally tally_;
+  int64_t counted_;
 };
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Setting& setting, Search search)
-      : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)) {
+  CpuBackend(const Setting& setting, Search search, int64_t memory_limit)
+      : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)), memory_limit_(memory_limit) {
     if (search) tuner_ = std::make_unique<Tuner>(std::move(search), setting, pool_);
     target_.has_kernel = has_kernel;
     target_.takes_narrow_inputs = [this](const KernelStep& step) { return takes_narrow_inputs(step, setting_); };
@@ -63,7 +71,13 @@ class CpuBackend final : public Backend {
 
   std::string name() const override { return "cpu"; }
   const Target& target() const override { return target_; }
-  std::shared_ptr<Buffer> allocate(int64_t bytes) override { return std::make_shared<CpuBuffer>(bytes, pool_); }
+  std::shared_ptr<Buffer> allocate(int64_t bytes) override {
+    if (memory_limit_ && bytes > memory_limit_ - *bytes_in_use_) {
+      fail<MemoryError>("cannot allocate ", bytes, " bytes: ", bytes_in_use_->load(), " are in use, and the limit is ",
+                        memory_limit_);
+    }
+    return std::make_shared<CpuBuffer>(bytes, pool_, bytes_in_use_);
+  }
   std::unique_ptr<Executable> prepare(const Plan& plan) override {
     return make_executable(plan, setting_, pool_, memory_, tuner_.get());
   }
@@ -72,9 +86,11 @@ class CpuBackend final : public Backend {
   Setting setting_;
   std::shared_ptr<ThreadPool> pool_;
   std::unique_ptr<Tuner> tuner_;
+  int64_t memory_limit_;
+  Tally bytes_in_use_ = std::make_shared<std::atomic<int64_t>>(0);
   // For the jobs' workspace and scratch.
   std::shared_ptr<SharedMemory> memory_ =
-      std::make_shared<SharedMemory>([](int64_t bytes) { return std::make_shared<HostBuffer>(bytes); });
+      std::make_shared<SharedMemory>([this](int64_t bytes) { return allocate(bytes); });
   Target target_;
 };
 
@@ -86,9 +102,10 @@ int checked_threads(int threads) {
 }  // namespace
 
 std::shared_ptr<Backend> make_tuned_backend(const CpuOptions& options, Search search) {
+  if (options.memory_limit < 0) fail("memory_limit is a number of bytes, not ", options.memory_limit);
   const Setting setting{kernels_named(options.isa.empty() ? default_isa() : options.isa),
                         checked_threads(options.threads), options.fast_math, std::make_shared<OffsetTables>()};
-  return std::make_shared<CpuBackend>(setting, std::move(search));
+  return std::make_shared<CpuBackend>(setting, std::move(search), options.memory_limit);
 }
 
 }  // namespace cpu

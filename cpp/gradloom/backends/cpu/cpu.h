@@ -8,9 +8,10 @@ namespace gradloom {
 inline constexpr int kMaxThreads = 1024;
 
 struct CpuOptions {
-  int threads = 0;         // 0 means default_thread_count().
-  bool fast_math = false;  // Allows Winograd convolution.
-  std::string isa{};       // Empty means default_isa().
+  int threads = 0;           // 0 means default_thread_count().
+  bool fast_math = false;    // Allows Winograd convolution.
+  std::string isa{};         // Empty means default_isa().
+  int64_t memory_limit = 0;  // For all tensors and runs together, in bytes. 0 means none.
 };
 
 std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options = {});

@@ -37,7 +37,7 @@ std::vector<Kernels> list_usable_kernels() {
     usable.back().quantized = &quantized;
   };
   [[maybe_unused]] const os::CpuFeatures has = os::cpu_features();
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(GRADLOOM_BASELINE_ONLY)
   if (has.avx512_vnni) add("avx512_vnni", avx512::kKernels, avx512_vnni::kQuantizedKernels);
   if (has.avx512_bf16) usable.back().pairs = &avx512_bf16::kKernels;
   if (has.avx512) add("avx512", avx512::kKernels, avx512::kQuantizedKernels);
