@@ -25,7 +25,7 @@ PACKAGE_FILES := pyproject.toml CMakeLists.txt cpp/CMakeLists.txt \
 CMAKE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \
   -DCMAKE_INCLUDE_PATH=$(abspath build/doctest/usr/include)
 
-.PHONY: mnist reply chat check test lint types test-cpp test-python test-wheel test-git-install test-neon fuzz \
+.PHONY: mnist reply chat check test lint types test-cpp test-python test-wheel test-git-install fuzz \
   bench format stub doctest clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -79,13 +79,6 @@ test-wheel: $(VENV)/installed
 test-git-install: $(VENV)/tools
 	$(PY) tools/check_install.py git+file://$(CURDIR)
 
-test-neon: $(VENV)/tools doctest
-	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || \
-	  { echo "This needs Debian's g++-aarch64-linux-gnu and qemu-user: install them with apt-get." >&2; exit 1; }
-	$(CMAKE_TESTS) -B build/neon --toolchain $(abspath tools/aarch64.cmake)
-	$(BIN)/cmake --build build/neon
-	$(BIN)/ctest --test-dir build/neon --output-on-failure --parallel $(JOBS)
-
 fuzz: $(VENV)/installed
 	cd tests && $(PY) -m support.random_graphs --count 10000
 
@@ -123,7 +116,7 @@ $(VENV)/tools: pyproject.toml
 	$(PY) -m pip install --quiet --no-compile --group tools
 	touch $@
 
-$(VENV)/test $(VENV)/peers: $(VENV)/%: $(VENV)/tools
+$(VENV)/test $(VENV)/peers $(VENV)/cross: $(VENV)/%: $(VENV)/tools
 	$(PY) -m pip install --quiet --no-compile --group $*
 	touch $@
 
@@ -150,4 +143,5 @@ $(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
 
 -include make/gpu.mk
 include make/compatibility.mk
+include make/cross.mk
 include make/fuzz.mk

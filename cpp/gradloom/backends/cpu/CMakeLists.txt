@@ -12,6 +12,10 @@ function(gradloom_add_isa name sources bytes)
     $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-ter -fno-tree-loop-distribute-patterns>
     # Registers allocated loop by loop leave moves and spills among a tile's sums.
     $<$<CXX_COMPILER_ID:GNU>:-fira-region=one> ${ARGN})
+  if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND bytes GREATER 16)
+    # There, GCC moves wide vectors to the stack as if it had aligned it for them.
+    target_compile_options(gradloom_${name} PRIVATE -Wa,-muse-unaligned-vector-move)
+  endif()
   set_target_properties(gradloom_${name} PROPERTIES UNITY_BUILD OFF)
   target_sources(gradloom PRIVATE $<TARGET_OBJECTS:gradloom_${name}>)
 endfunction()
@@ -25,8 +29,10 @@ set_source_files_properties(
 
 set(all_kernels kernels.cpp quantized_kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  gradloom_add_isa(neon "${all_kernels}" 16)
-  gradloom_add_isa(neon_sdot quantized_kernels.cpp 16 -march=armv8.2-a+dotprod)
+  # On Arm, GCC moves loads up before it allocates registers, and then spills them.
+  set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  gradloom_add_isa(neon "${all_kernels}" 16 ${neon})
+  gradloom_add_isa(neon_sdot quantized_kernels.cpp 16 ${neon} $<$<NOT:$<PLATFORM_ID:Darwin>>:-march=armv8.2-a+dotprod>)
 else()
   gradloom_add_isa(baseline "${all_kernels}" 16)
 endif()

@@ -160,6 +160,17 @@ INLINE void add_steps(Vec (&totals)[kPanelMR][kPanelVectors], const RoundedGroup
                                             : Sums::minus(whole, first);
     UNROLLED for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = start;
   }
+#if defined(__ARM_FEATURE_DOTPROD)
+  // sdot can take any one lane of x, so four steps share a load.
+  unroll<kSteps>([&]<int kStep>() INLINED {
+    constexpr int kAt = 4 * kHalf + kStep;
+    UNROLLED for (int r = 0; r < kPanelMR; ++r) {
+      const auto codes = read<Native>(x[r].codes + kAt / 4 * 16);
+      UNROLLED for (int v = 0; v < kPanelVectors; ++v) sums[r][v] =
+          vdotq_laneq_s32(sums[r][v], native(weights.codes[kAt][v]), codes, kAt % 4);
+    }
+  });
+#else
   UNROLLED for (int step = 4 * kHalf; step < 4 * kHalf + kSteps; ++step) {
     UNROLLED for (int r = 0; r < kPanelMR; ++r) {
       const IntVec codes = read<int32_t>(x[r].codes + 4 * step) + IntVec{};
@@ -167,6 +178,7 @@ INLINE void add_steps(Vec (&totals)[kPanelMR][kPanelVectors], const RoundedGroup
           Sums::add(sums[r][v], weights.codes[step][v], codes);
     }
   }
+#endif
   UNROLLED for (int r = 0; r < kPanelMR; ++r) {
     const float sum_of_x = kSteps == 8 ? x[r].sums[0] : kHalf == 0 ? x[r].sums[1] : x[r].sums[0] - x[r].sums[1];
     UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
