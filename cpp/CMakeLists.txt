@@ -71,7 +71,8 @@ if(GRADLOOM_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS)
   gradloom_add_folder(_core bindings)
-  target_link_libraries(_core PRIVATE gradloom)
+  # On Windows, Python would not find the compiler's DLLs.
+  target_link_libraries(_core PRIVATE gradloom $<$<BOOL:${MINGW}>:-static>)
   # Only a wheel asks for this component.
   install(TARGETS _core LIBRARY DESTINATION gradloom COMPONENT python EXCLUDE_FROM_ALL)
 endif()
