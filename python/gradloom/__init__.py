@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from ._files import load as load, save as save
     from ._frontend.custom import custom_op as custom_op, numpy_op as numpy_op
     from ._frontend.from_dlpack import from_dlpack as from_dlpack
+    from ._frontend.transforms import (
+        custom_gradient as custom_gradient,
+        hessian as hessian,
+        jacobian as jacobian,
+        jvp as jvp,
+        scan as scan,
+        vmap as vmap,
+    )
     from .data import Dataset as Dataset, read_idx as read_idx
     from .training import evaluate as evaluate, fit as fit
 else:
@@ -27,6 +35,7 @@ else:
         "custom_op": "_frontend.custom",
         "numpy_op": "_frontend.custom",
         "from_dlpack": "_frontend.from_dlpack",
+        **dict.fromkeys(("custom_gradient", "hessian", "jacobian", "jvp", "scan", "vmap"), "_frontend.transforms"),
         "load": "_files",
         "save": "_files",
         "Dataset": "data",

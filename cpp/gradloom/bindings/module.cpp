@@ -87,5 +87,6 @@ PYBIND11_MODULE(_core, module) {
   bind_tensors(module);
   bind_graphs(module);
   bind_ops(module);
+  bind_transforms(module);
   refuse_pickling(module);
 }

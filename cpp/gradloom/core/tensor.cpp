@@ -48,6 +48,10 @@ const Tensor& Tensor::set_name(std::string name) const {
 }
 
 Storage& Tensor::storage() const {
+  if (!node_->storage && op().kind == OpKind::Leaf) {
+    fail(*this, " is an argument of a function under vmap, scan or custom_gradient, so it has no value, and nor has ",
+         "anything that is computed from it; return that from the function");
+  }
   if (!node_->storage) fail(*this, " is the result of ", op().name, ": only inputs and parameters hold data");
   return *node_->storage;
 }

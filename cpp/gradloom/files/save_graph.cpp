@@ -11,6 +11,7 @@
 #include "gradloom/files/saved_graph.h"
 #include "gradloom/ops/markers.h"
 #include "gradloom/ops/quantized.h"
+#include "gradloom/ops/scan.h"
 
 namespace gradloom {
 namespace graph_format {
@@ -38,6 +39,8 @@ struct AttrText {
 
 void check_can_be_saved(const Tensor& node) {
   const OpDef& op = node.op();
+  if (node.made_by(kScan))
+    fail("save: ", node, " comes from a scan, which a file cannot hold; unroll the loop instead");
   if (op.is_opaque) {
     fail("save: ", node, " comes from a NumPy op (", op.name,
          "), which a file cannot hold; build it from gradloom's ops instead");

@@ -15,23 +15,10 @@ struct CustomRule {
   GradientRule rule;
 };
 
-const CustomRule& custom_rule(const Tensor& y) { return *static_cast<const CustomRule*>(y.attrs().payload("rule")); }
+const CustomRule& custom_rule(const Attrs& attrs) { return *static_cast<const CustomRule*>(attrs.payload("rule")); }
 
 Tensors run_custom_rule(const Tensor& y, const Tensor& g) {
-  const auto& [name, rule] = custom_rule(y);
-  if (!rule) fail("grad: the op ", name, " has no gradient");
-  const Tensors arguments(y.inputs().begin() + 1, y.inputs().end());
-  Tensors gradients = rule(g, y, arguments);
-  if (gradients.size() != arguments.size()) {
-    fail(name, ": its gradient gave ", gradients.size(), " tensors for ", arguments.size(), " arguments");
-  }
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!gradients[i]) continue;
-    check_same_context(name, arguments[i], gradients[i]);
-    if (broadcast_shapes(arguments[i].shape(), gradients[i].shape()) != gradients[i].shape()) {
-      fail(name, ": its gradient gave ", gradients[i], " for the argument ", arguments[i]);
-    }
-  }
+  Tensors gradients = run_gradient_rule(y.attrs(), g, y, {y.inputs().begin() + 1, y.inputs().end()});
   gradients.insert(gradients.begin(), Tensor());
   return gradients;
 }
@@ -105,10 +92,27 @@ Tensor custom_gradient(const std::string& name, const Tensor& value, const Tenso
   return apply_op(kCustomGradient, inputs, {{"rule", std::make_shared<CustomRule>(CustomRule{name, std::move(rule)})}});
 }
 
+Tensors run_gradient_rule(const Attrs& attrs, const Tensor& g, const Tensor& y, const Tensors& arguments) {
+  const auto& [name, rule] = custom_rule(attrs);
+  if (!rule) fail("grad: the op ", name, " has no gradient");
+  Tensors gradients = rule(g, y, arguments);
+  if (gradients.size() != arguments.size()) {
+    fail(name, ": its gradient gave ", gradients.size(), " tensors for ", arguments.size(), " arguments");
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!gradients[i]) continue;
+    check_same_context(name, arguments[i], gradients[i]);
+    if (broadcast_shapes(arguments[i].shape(), gradients[i].shape()) != gradients[i].shape()) {
+      fail(name, ": its gradient gave ", gradients[i], " for the argument ", arguments[i]);
+    }
+  }
+  return gradients;
+}
+
 std::string op_name(const Tensor& tensor) {
   if (tensor.made_by(kOutput)) return op_name(tensor.input(0));
   if (tensor.made_by(kArgExtreme)) return tensor.attrs().flag("largest") ? "argmax" : "argmin";
-  return tensor.made_by(kCustomGradient) ? custom_rule(tensor).name : std::string(tensor.op().name);
+  return tensor.made_by(kCustomGradient) ? custom_rule(tensor.attrs()).name : std::string(tensor.op().name);
 }
 
 Tensor updating_state(const Tensor& value, const Tensor& state, double keep, const Tensor& addend) {

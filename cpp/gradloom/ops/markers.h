@@ -19,6 +19,8 @@ using GradientRule = std::function<Tensors(const Tensor& incoming, const Tensor&
 // `value`, whose gradient goes to `arguments` by `rule` instead of through the ops that made it. With an empty rule,
 // asking for the gradient is an error that gives `name`.
 Tensor custom_gradient(const std::string& name, const Tensor& value, const Tensors& arguments, GradientRule rule);
+// Runs the rule in the attributes of such a tensor, and checks what it gives.
+Tensors run_gradient_rule(const Attrs& attrs, const Tensor& incoming, const Tensor& output, const Tensors& arguments);
 // What to call the op that made `tensor`.
 std::string op_name(const Tensor& tensor);
 

@@ -19,6 +19,8 @@ Graph fold_scales(const Graph& graph);
 // Applies ReLU's gradient before that of the max pool which follows it, where there are fewer elements, and likewise
 // takes per-channel sums, such as a bias's gradient, from the pooled gradient.
 Graph shrink_pool_gradients(const Graph& graph);
+// Cuts each scan down to the outputs that are read, and to the carries and inputs that those need. Drops markers too.
+Graph prune_scans(const Graph& graph);
 // Computes the large logits of a cross-entropy, and all that reads them, a few rows at a time. It repeats nodes on
 // purpose, so `simplify` may not follow it.
 Graph chunk_logits(Graph graph);

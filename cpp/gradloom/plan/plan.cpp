@@ -5,6 +5,7 @@
 #include "gradloom/ops/quantized.h"
 #include "gradloom/passes/passes.h"
 #include "gradloom/plan/budget.h"
+#include "gradloom/plan/loops.h"
 
 namespace gradloom {
 namespace {
@@ -81,7 +82,7 @@ void trim(Steps& steps) {
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Target& target) {
-  Plan plan = planned(prepared(graph, target), target);
+  Plan plan = planned(with_planned_loops(prepared(graph, target), target), target);
   trim(plan.steps);
   plan.buffers.shrink_to_fit();
   return plan;

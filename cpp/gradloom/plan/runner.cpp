@@ -5,6 +5,7 @@
 #include <set>
 
 #include "gradloom/core/leaves.h"
+#include "gradloom/plan/loops.h"
 
 namespace gradloom {
 namespace {
@@ -111,7 +112,7 @@ std::shared_ptr<Buffer> Runner::prepare() {
     if (executable)
       executable->rebind();
     else
-      executable = context.backend().prepare(*plan_);
+      executable = prepare_with_loops(context.backend(), *plan_);
     executable_ = std::move(executable);
     arena_address_ = arena->data();
   }
