@@ -94,9 +94,9 @@ def test_an_allocation_past_memory(ctx):
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
-def test_pickling_is_refused(protocol):
+def test_pickling_graphs_and_optimizers_is_refused(protocol):
     x = gl.Context().param([1.0])
-    for thing in (x, x.context, x.context.graph(x), gl.optim.SGD(1)):
+    for thing in (x.context.graph(x), gl.optim.SGD(1)):
         with pytest.raises(TypeError):
             pickle.dumps(thing, protocol)
         with pytest.raises(TypeError):

@@ -60,7 +60,8 @@ class After(gl.training.Callback):
             self.action(progress)
 
 
-def train(seed=1, hidden=8, optimizer=None, kind=None, **options):
+def train(seed=1, hidden=8, optimizer=None, kind=None, averaged=False, **options):
+    """With `averaged`, the state is that of an EMA of Muon's weights."""
     ctx = gl.Context(threads=1, seed=seed)
     model = gl.nn.Sequential(
         gl.nn.Linear(ctx, 6, hidden, bias=False),
@@ -76,9 +77,16 @@ def train(seed=1, hidden=8, optimizer=None, kind=None, **options):
         "validation": 0.2,
         "schedule": gl.optim.cosine_schedule(0.05, 15, warmup_steps=2),
     }
+    optimizer, result = grouped_and_averaged(model) if averaged else (optimizer, model)
     defaults |= {"dataset": samples()} | (data_of_kind(kind) if kind else {})
     history = gl.fit(ctx, model, optimizer=optimizer or gl.optim.AdamW(weight_decay=0.01), **defaults | options)
-    return model.state_dict(), history
+    return result.state_dict(), history
+
+
+def grouped_and_averaged(model):
+    optimizer = gl.optim.Muon()
+    optimizer.add_param_group({"params": model[-1].parameters(), "lr": 3e-4, "use_muon": False})
+    return optimizer, gl.optim.EMA(optimizer, 0.8).averaged(model)
 
 
 def assert_same_bits(state, expected):

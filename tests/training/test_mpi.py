@@ -61,6 +61,13 @@ def test_two_and_three_ranks_give_one_processs_weights(tmp_path, capsys, archite
             assert errors.mean() < 1e-7 and errors.max() < 1e-4, name
 
 
+def test_ranks_keep_the_same_average_of_the_weights(tmp_path):
+    result, states = small_run(tmp_path, 2, averaged=True, epochs=1)
+    assert result.returncode == 0, result.stderr
+    assert_same_bits(*states)
+    assert not np.allclose(states[0]["0.weight"], training_runs.train(averaged=True, steps=0)[0]["0.weight"])
+
+
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_signal_to_one_rank_saves_and_all_resume_to_the_same_bits(tmp_path, resident):
     options = {"checkpoint": str(tmp_path / "run.ckpt"), "resume": True, "resident": resident, "epochs": 2}

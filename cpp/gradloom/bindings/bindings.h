@@ -51,6 +51,7 @@ using WithoutGil = py::call_guard<ReleasedGil>;
 
 void bind_tensors(py::module_& module);
 void bind_graphs(py::module_& module);
+void bind_optimizers(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_transforms(py::module_& module);
 void bind_backends(py::module_& module);

@@ -1,7 +1,6 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "gradloom/autodiff/gradients.h"
-#include "gradloom/autodiff/optimizer.h"
 #include "gradloom/bindings/bindings.h"
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
@@ -71,33 +70,6 @@ int64_t size_in_plan(Runner& runner) {
   return runner.plan().*kSize;
 }
 
-// The core's optimizers are not thread-safe.
-struct SharedOptimizer : Optimizer {
-  using Optimizer::Optimizer;
-  std::mutex mutex;
-};
-
-template <class Result, class... Arguments>
-auto locked(Result (Optimizer::*method)(Arguments...)) {
-  return [method](SharedOptimizer& self, Arguments... arguments) {
-    const std::lock_guard held(self.mutex);
-    return (self.*method)(arguments...);
-  };
-}
-
-template <class Result, class... Arguments>
-auto locked(Result (Optimizer::*method)(Arguments...) const) {
-  return [method](SharedOptimizer& self, Arguments... arguments) {
-    const std::lock_guard held(self.mutex);
-    return (self.*method)(arguments...);
-  };
-}
-
-RunnerPtr optimized(const Runner& backward, SharedOptimizer& optimizer) {
-  const std::lock_guard held(optimizer.mutex);
-  return Runner::create(optimize(backward.graph(), optimizer));
-}
-
 void save(const Runner& runner, const std::filesystem::path& path) {
   const auto held = runner.graph().context->lock();
   if (runner.differs_from_leaves())
@@ -109,35 +81,9 @@ RunnerPtr load(const ContextPtr& context, const std::filesystem::path& path) {
   return Runner::create(load_graph(context, path));
 }
 
-void bind_optimizer(py::module_& module) {
-  using Settings = Optimizer::Settings;
-  py::class_<Settings>(module, "OptimizerSettings")
-      .def(py::init())
-      .def_readwrite("lr", &Settings::learning_rate)
-      .def_readwrite("weight_decay", &Settings::weight_decay)
-      .def_readwrite("max_grad_norm", &Settings::max_grad_norm)
-      .def_readwrite("momentum", &Settings::momentum)
-      .def_readwrite("l1_decay", &Settings::l1_decay)
-      .def_readwrite("beta1", &Settings::beta1)
-      .def_readwrite("beta2", &Settings::beta2)
-      .def_readwrite("eps", &Settings::epsilon);
-  py::class_<SharedOptimizer>(module, "Optimizer")
-      .def(py::init([](bool is_adamw, const Settings& settings) {
-        return std::make_unique<SharedOptimizer>(is_adamw ? Optimizer::Rule::AdamW : Optimizer::Rule::SGD, settings);
-      }))
-      .def("settings", [](const SharedOptimizer& self) { return self.settings(); })
-      .def("set_settings", locked(&Optimizer::set_settings), WithoutGil())
-      .def("set_weight_decay", locked(&Optimizer::set_weight_decay), WithoutGil())
-      .def("state_of", locked(&Optimizer::state_of), WithoutGil())
-      .def("steps_of", locked(&Optimizer::steps_of), WithoutGil())
-      .def("set_steps_of", locked(&Optimizer::set_steps_of), WithoutGil())
-      .def("reset", locked(&Optimizer::reset), WithoutGil());
-}
-
 }  // namespace
 
 void bind_graphs(py::module_& module) {
-  bind_optimizer(module);
   py::class_<Runner, RunnerPtr>(module, "Graph")
       .def(py::init(
           [](const ContextPtr& context, const Tensors& outputs) { return Runner::create({context, outputs}); }))
@@ -167,7 +113,6 @@ void bind_graphs(py::module_& module) {
            [](const Runner& self, const Tensor& loss, bool accumulate, std::optional<int64_t> memory_budget) {
              return Runner::create(backward(self.graph(), loss, accumulate, memory_budget));
            })
-      .def("optimize", optimized, WithoutGil())
       .def(
           "zero_grad", [](const Runner& self) { self.graph().zero_grad(); }, WithoutGil())
       .def(
@@ -194,13 +139,6 @@ void bind_graphs(py::module_& module) {
       .def(
           "to_dot", [](const Runner& self) { return to_dot(self.graph()); }, WithoutGil())
       .def("first_nan", [](const Runner& self) { return first_nan(self.graph()); }, WithoutGil());
-  module.def(
-      "step_from_accumulators",
-      [](const Tensors& params, SharedOptimizer& optimizer) {
-        const std::lock_guard held(optimizer.mutex);
-        return Runner::create(step_from_accumulators(params, optimizer));
-      },
-      WithoutGil());
   module.def("load_graph", load, WithoutGil());
   module.def("grad", grad);
 }

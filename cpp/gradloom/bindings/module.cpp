@@ -62,8 +62,8 @@ void refuse_pickling(const py::module_& module) {
     type.attr("__reduce__") = py::cpp_function(
         [](py::handle) -> std::string {
           fail<TypeError>(
-              "tensors, graphs and optimizers live in their context, so they cannot be pickled or deep-copied; use "
-              "arrays");
+              "graphs and optimizers cannot be pickled or deep-copied; use graph.copy, graph.save or "
+              "optimizer.state_dict");
         },
         py::name("__reduce__"), py::is_method(type));
   }
@@ -86,6 +86,7 @@ PYBIND11_MODULE(_core, module) {
   bind_backends(module);
   bind_tensors(module);
   bind_graphs(module);
+  bind_optimizers(module);
   bind_ops(module);
   bind_transforms(module);
   refuse_pickling(module);

@@ -78,9 +78,16 @@ class Fusion {
       for (int buffer : steps_[position].reads()) producers.push_back(last_write_[buffer]);
       std::ranges::sort(producers, std::greater());
       producers.erase(std::unique(producers.begin(), producers.end()), producers.end());
-      for (int producer : producers) {
-        const MapStep* map = map_at(producer);
-        if (map && !writes_milestone(*map) && last_conflict(*map) <= producer) join(producer, position, position);
+      const auto move_down = [&](int earlier) {
+        const MapStep* map = map_at(earlier);
+        if (map && !writes_milestone(*map) && last_conflict(*map) <= earlier) join(earlier, position, position);
+      };
+      for (int producer : producers) move_down(producer);
+      // An update of a leaf also takes in the map that reads the old value, as Lion's step does of its momentum.
+      for (int buffer : steps_[position].writes()) {
+        const MapStep* reader = map_at(last_read_[buffer]);
+        const bool is_update = schedule_.buffers[buffer].place == Place::Leaf && map_at(position)->code.size() > 1;
+        if (is_update && reader && !reader->reduces()) move_down(last_read_[buffer]);
       }
       return position;
     });

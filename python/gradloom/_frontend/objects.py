@@ -7,6 +7,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NoReturn, Protocol, Self, Union
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .. import _core
 from .._arrays import Array, IntOrInts, converted, dtype_name, exact, ints, natural_dtype
 from .._mappings import is_shared_with_constants
-from .._quantized import QuantizedArray
+from .._quantized import FORMATS, QuantizedArray
 from . import backends
 from .blame import blames_arguments
 from .indexing import index
@@ -296,8 +297,46 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self._handle}, op={self._handle.op!r})"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        """Parameters and state get memory of their own, in the same context. What cannot change is shared."""
+        if self._handle.op in ("param", "state"):
+            return _restored(*self._description())
+        self._refuse_if_it_reads("param", "state")
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._handle.op not in ("param", "state"):
+            self._refuse_if_it_reads("param", "state", "input")
+        return _restored, self._description()
+
+    def _description(self) -> tuple[Context, str, Array | QuantizedArray, str | None, bool]:
+        handle, role = self._handle, self._handle.op if self._handle.op in ("param", "state") else "constant"
+        if handle.op != "dequantize":
+            return self.context, role, self.numpy(), self.name, self.requires_grad
+        blocks = QuantizedArray(handle.inputs[0].read(), list(FORMATS)[handle.attrs["format"]])
+        return self.context, role, blocks, self.name, False
+
+    def _refuse_if_it_reads(self, *roles: str) -> None:
+        for node in _core.topological_order([self._handle]):
+            if node.op in roles:
+                raise TypeError(
+                    f"cannot copy or pickle {self._handle}, as it follows the {node.op} {node}: compute it in "
+                    "`forward` without keeping it, or copy only the weights with `state_dict` and `load_state_dict`"
+                )
+
     def _write(self, data: TensorLike) -> None:
         self._handle.write(exact(data, self._handle), 0)
+
+
+# Pickles name this function and `_context_for`, so both keep their names and arguments.
+def _restored(context: Context, role: str, data: Array | QuantizedArray, name: str | None, trainable: bool) -> Tensor:
+    tensor = context.constant(data, name=name) if role == "constant" else context._filled(role, data, None, name)
+    if role == "param":
+        tensor.requires_grad = trainable
+    return tensor
 
 
 def _as_dict(feeds: Feeds | None) -> dict[Any, Any]:
@@ -317,6 +356,10 @@ class Optimizer(Protocol):
     """What a graph needs of those in `gradloom.optim`."""
 
     _handle: _core.Optimizer
+
+    def _rule(
+        self, context: Context, param: _core.Tensor, weight: _core.Tensor, grad: _core.Tensor, step: _core.OptimizerStep
+    ) -> _core.Tensor: ...
 
 
 class Graph:
@@ -400,7 +443,7 @@ class Graph:
         it leaves `p.grad` alone."""
         if not isinstance(getattr(optimizer, "_handle", None), _core.Optimizer):
             raise TypeError(f"optimize: expected an optimizer from gradloom.optim, not {optimizer!r}")
-        return Graph(self.context, self._handle.optimize(optimizer._handle))
+        return Graph(self.context, optimizer._handle.optimize(self._handle, partial(optimizer._rule, self.context)))
 
     def zero_grad(self) -> None:
         self._handle.zero_grad()
@@ -475,6 +518,12 @@ def open_contexts() -> list[Context]:
     return [context for context in alive if context and not context._handle.closed]
 
 
+def _context_for(token: bytes, backend: str, seed: int, fast_math: bool) -> Context:
+    """For a pickle: the context that it came from, or else the newest that is open, or else a new one."""
+    contexts = sorted(open_contexts(), key=lambda context: context._token != token)
+    return contexts[0] if contexts else Context(backend, seed=seed, fast_math=fast_math)
+
+
 class Context:
     """Owns a backend, its memory, the named tensors and the random state. It grows as needed.
 
@@ -501,6 +550,7 @@ class Context:
         self._handle = _core.Context(core, self._seed % 2**64)
         # One Python object per node, so that tensors work as keys and with `is`.
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._token = os.urandom(16)
         _contexts[next(_serials)] = self
 
     @property
@@ -610,6 +660,15 @@ class Context:
         return (
             f"Context(backend={self.backend!r}, threads={self.threads}, seed={self.seed}, fast_math={self.fast_math})"
         )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _context_for, (self._token, self._backend, self._seed, self._fast_math)
 
     def _wrap(self, handle: _core.Tensor) -> Tensor:
         return self._tensors.setdefault(handle.id, Tensor(self, handle))

@@ -95,6 +95,7 @@ class RunState:
         try:
             self._check(tensors, place, arrays)
             self._optimizer.load_state_dict(_params(tensors), _group("optimizer", arrays))
+            self._optimizer._resume_settings(self._first_settings, place["first_settings"], place["settings"])
         except ValueError as error:
             raise ValueError(f"{path}: the checkpoint is of another run: {error}") from None
         for key, tensor in tensors.items():
@@ -103,9 +104,6 @@ class RunState:
             self.random.set(arrays[f"random/{self._world.rank}"])
         else:
             self._set_own_random(arrays["random/0"])
-        # A setting that the caller now gives differently is meant; the others go on as callbacks left them.
-        kept = [name for name, value in self._first_settings.items() if value == place["first_settings"][name]]
-        self._optimizer._change(**{name: place["settings"][name] for name in kept})
         for key, switch in self._switches().items():
             if key in place.get("switches", ()):
                 setattr(*switch, place["switches"][key])
