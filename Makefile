@@ -21,7 +21,7 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-CPP_FILES := $(shell find cpp python -name '*.cpp' -o -name '*.h' -o -name '*.inc' -o -name '*.cuh')
+CPP_FILES := $(shell find cpp python -name '*.cpp' -o -name '*.c' -o -name '*.h' -o -name '*.inc' -o -name '*.cuh')
 PACKAGE_FILES := pyproject.toml CMakeLists.txt cpp/CMakeLists.txt \
   $(shell find cpp/gradloom python examples -type f -not -path '*/__pycache__/*')
 CMAKE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DGRADLOOM_TESTS=ON -DGRADLOOM_UNITY=ON -DGRADLOOM_WERROR=ON \

@@ -29,6 +29,13 @@ add_executable(allocation_test allocation_test.cpp)
 target_link_libraries(allocation_test PRIVATE test_helpers doctest_main)
 add_test(NAME allocation COMMAND allocation_test)
 
+set(fixtures ${PROJECT_SOURCE_DIR}/tests/fixtures)
+add_executable(files_test files_test.cpp graph_mutation.cpp)
+target_link_libraries(files_test PRIVATE test_helpers doctest_main)
+target_compile_definitions(files_test PRIVATE GRADLOOM_FIXTURES="${fixtures}")
+add_test(NAME files COMMAND files_test)
+list(APPEND tests files)
+
 add_executable(promise_test promise_test.cpp)
 target_link_libraries(promise_test PRIVATE gradloom)
 target_compile_options(promise_test PRIVATE -O0)
@@ -55,6 +62,11 @@ if(NOT CMAKE_CROSSCOMPILING)
     --build-generator ${CMAKE_GENERATOR}
     --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
     --test-command spirals)
+  add_test(NAME c_example COMMAND ${CMAKE_CTEST_COMMAND}
+    --build-and-test ${CMAKE_CURRENT_SOURCE_DIR}/../examples/c ${CMAKE_CURRENT_BINARY_DIR}/c_example
+    --build-generator ${CMAKE_GENERATOR}
+    --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+    --test-command train ${fixtures}/saved-graphs-v1/classifier.gguf trained.gguf)
   set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
-  set_tests_properties(example PROPERTIES FIXTURES_REQUIRED installed)
+  set_tests_properties(example c_example PROPERTIES FIXTURES_REQUIRED installed)
 endif()

@@ -65,7 +65,7 @@ def test_a_file_from_another_writer_runs(path):
         ([X, "where 0 0 0"], "must be bool"),
         ([X, "exp 0 base=2"], 'unknown attribute "base"'),
         ([X, "cast 0"], "lacks the attribute dtype"),
-        ([X, "cast 0 dtype=float64"], "float64 is not supported"),
+        ([X, "cast 0 dtype=float64"], 'dtype "float64" is unknown'),
         ([X, "cast 0 dtype=bool dtype=bool"], "twice"),
         ([X, "standardize 0 epsilon=0.1"], "bits of a double"),
         ([X, "reshape 0 shape=7"], "reshape does not take"),

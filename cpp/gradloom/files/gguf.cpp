@@ -15,7 +15,8 @@ static_assert(std::endian::native == std::endian::little);
 using Type = GgufValue::Type;
 
 constexpr std::string_view kMagic = "GGUF", kAlignmentKey = "general.alignment";
-constexpr uint32_t kArrayType = 9;
+constexpr auto kArrayType = static_cast<uint32_t>(Type::Array);
+constexpr int kMostNesting = 32;
 // By Type.
 constexpr size_t kValueBytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
@@ -86,16 +87,17 @@ class Cursor {
     return {reinterpret_cast<const char*>(take(length)), length};
   }
 
-  GgufValue value() {
-    uint32_t type = number<uint32_t>();
+  GgufValue value(uint32_t type, int depth = 0) {
     const bool is_array = type == kArrayType;
     if (is_array) type = number<uint32_t>();
-    if (type == kArrayType) fail<FormatError>("its metadata has an array of arrays, which this cannot read");
+    if (depth > kMostNesting) corrupt("arrays are nested over ", kMostNesting, " deep");
     if (type >= std::size(kValueBytes)) corrupt("a value has the unknown type ", type);
     GgufValue result{static_cast<Type>(type), is_array};
     for (size_t left = is_array ? count(kValueBytes[type] ? kValueBytes[type] : 8) : 1; left > 0; --left) {
       if (result.type == Type::String)
         result.strings.push_back(string());
+      else if (result.type == Type::Array)
+        result.arrays.push_back(value(kArrayType, depth + 1));
       else if (is_real(result.type))
         result.reals.push_back(result.type == Type::Float32 ? number<float>() : number<double>());
       else
@@ -178,19 +180,26 @@ struct Header {
   }
 
   void entry(const std::string& key, const GgufValue& value) {
-    const auto type = static_cast<uint32_t>(value.type);
-    const size_t count = value.type == Type::String ? value.strings.size()
-                         : is_real(value.type)      ? value.reals.size()
-                                                    : value.integers.size();
-    if (key.empty() || type == kArrayType || type >= std::size(kValueBytes) || (!value.is_array && count != 1) ||
-        count != value.strings.size() + value.reals.size() + value.integers.size()) {
-      fail("the metadata ", excerpt(key), " needs a name, and items that match its type");
-    }
+    if (key.empty()) fail("a metadata key is empty");
     string(key);
     if (value.is_array) number(kArrayType);
+    items(key, value, value.type == Type::Array);
+  }
+
+  void items(const std::string& key, const GgufValue& value, bool needs_array) {
+    const auto type = static_cast<uint32_t>(value.type);
+    const size_t count = value.type == Type::String  ? value.strings.size()
+                         : value.type == Type::Array ? value.arrays.size()
+                         : is_real(value.type)       ? value.reals.size()
+                                                     : value.integers.size();
+    if (type >= std::size(kValueBytes) || (!value.is_array && (needs_array || count != 1)) ||
+        count != value.strings.size() + value.arrays.size() + value.reals.size() + value.integers.size()) {
+      fail("the metadata ", excerpt(key), " has items that do not match its type");
+    }
     number(type);
     if (value.is_array) number<uint64_t>(count);
     for (const std::string& item : value.strings) string(item);
+    for (const GgufValue& item : value.arrays) items(key, item, true);
     for (const double item : value.reals) value.type == Type::Float32 ? number(static_cast<float>(item)) : number(item);
     const bool is_signed = value.type == Type::Int8 || value.type == Type::Int16 || value.type == Type::Int32;
     const size_t bits = value.type == Type::Bool ? 1 : 8 * kValueBytes[type] - is_signed;
@@ -218,7 +227,8 @@ File parse(Bytes bytes) {
   File file;
   for (size_t i = 0; i < key_count; ++i) {
     const std::string key = cursor.string();
-    if (!file.metadata.emplace(key, cursor.value()).second) corrupt("two keys are named ", excerpt(key));
+    if (!file.metadata.emplace(key, cursor.value(cursor.number<uint32_t>())).second)
+      corrupt("two keys are named ", excerpt(key));
   }
   const int64_t alignment = alignment_of(file.metadata);
   std::vector<std::pair<uint64_t, size_t>> offsets;

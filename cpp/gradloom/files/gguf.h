@@ -16,7 +16,7 @@ struct FormatError : ValueError {
   using ValueError::ValueError;
 };
 
-// A number, a string, or an array of either. It keeps its type, as other programs insist on theirs.
+// A number, a string, or an array of these or of arrays. It keeps its type, as other programs insist on theirs.
 struct GgufValue {
   // With GGUF's own numbers.
   enum class Type : uint32_t {
@@ -29,7 +29,8 @@ struct GgufValue {
     Float32,
     Bool,
     String,
-    UInt64 = 10,
+    Array,
+    UInt64,
     Int64,
     Float64
   };
@@ -40,6 +41,7 @@ struct GgufValue {
   std::vector<int64_t> integers{};
   std::vector<double> reals{};
   std::vector<std::string> strings{};
+  std::vector<GgufValue> arrays{};
 
   static GgufValue of(std::string text) { return {.strings = {std::move(text)}}; }
   static GgufValue of_integer(int64_t value, Type type = Type::UInt32) { return {.type = type, .integers = {value}}; }

@@ -38,12 +38,17 @@ double real_from(std::string_view bits) {
   return std::bit_cast<double>(number_from<uint64_t>(bits.substr(2), 16));
 }
 
+DType dtype_from(std::string_view name) {
+  if (std::ranges::count(all_dtypes(), name, &DTypeTraits::name) == 0) fail("the dtype ", excerpt(name), " is unknown");
+  return dtype_named(name);
+}
+
 AttrValue value_from(std::string_view value, AttrType type) {
   switch (type) {
     case AttrType::Flag: return number_from(value) != 0;
     case AttrType::Integer: return number_from(value);
     case AttrType::Real: return real_from(value);
-    case AttrType::DType: return dtype_named(gguf::is_text(value) ? value.substr(0, 32) : "?");
+    case AttrType::DType: return dtype_from(value);
     case AttrType::Scalar: return Scalar{real_from(cut(value, ",")), number_from(value)};
     case AttrType::List: {
       Ints list;

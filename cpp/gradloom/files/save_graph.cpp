@@ -41,9 +41,8 @@ void check_can_be_saved(const Tensor& node) {
   const OpDef& op = node.op();
   if (node.made_by(kScan))
     fail("save: ", node, " comes from a scan, which a file cannot hold; unroll the loop instead");
-  if (op.is_opaque) {
-    fail("save: ", node, " comes from a NumPy op (", op.name,
-         "), which a file cannot hold; build it from gradloom's ops instead");
+  if (node.made_by(kHostCall)) {
+    fail("save: ", node, " comes from a NumPy op, which a file cannot hold; build it from gradloom's ops instead");
   }
   if (!node.inputs().empty() && !node.made_by(kCustomGradient) &&
       !(op.accepts && op.accepts(op, node.inputs(), node.attrs()))) {
