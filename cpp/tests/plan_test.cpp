@@ -1,6 +1,7 @@
 // The memory planner.
 #include <map>
 #include <random>
+#include <set>
 
 #include "helpers.h"
 
@@ -12,13 +13,22 @@ struct Lifetime {
 };
 
 // Counts the pairs of buffers that are wanted at the same time and share a byte, and those outside their memory.
-int faults_among(const Plan& plan, const Steps& steps) {
+int faults_among(const Plan& plan, const Steps& steps, bool maps_work_in_place = false) {
   std::map<int, Lifetime> lifetimes;
+  std::set<std::tuple<size_t, int, int>> handovers;
   int64_t threads = 1;
   size_t position = 0;
   for (const Step& outer : steps) {
     const auto* region = outer.as<Region>();
     if (region) threads = std::max(threads, region->threads);
+    if (const auto* map = outer.as<MapStep>(); map && maps_work_in_place && map->outputs.size() == 1) {
+      const Operand& output = map->outputs[0];
+      for (const Operand& input : map->inputs) {
+        if (input.layout.same_elements(output.layout) &&
+            plan.buffers[input.buffer].offset == plan.buffers[output.buffer].offset)
+          handovers.insert({position, input.buffer, output.buffer});
+      }
+    }
     const Steps parts = region ? region->steps : Steps{outer};
     const Lifetime whole{position, position + parts.size() - 1};
     for (const Step& step : parts) {
@@ -42,7 +52,9 @@ int faults_among(const Plan& plan, const Steps& steps) {
     faults += end > plan.arena_bytes;
     for (const auto& [j, other] : lifetimes) {
       const BufferInfo& b = plan.buffers[j];
-      if (i == j) continue;
+      if (i == j || (life.last == other.first && handovers.contains({life.last, i, j})) ||
+          (other.last == life.first && handovers.contains({other.last, j, i})))
+        continue;
       const bool coexist = life.first <= other.last && other.first <= life.last;
       faults += coexist && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
       // The next thread's buffers may be at any point of their lives.
@@ -157,7 +169,7 @@ TEST_CASE("under a budget, buffers do not overlap and the results stay the same"
       for (;; graph.memory_budget = *graph.memory_budget * 7 / 8) {
         const auto runner = Runner::create(graph);
         CHECK(runner->plan().arena_bytes <= *graph.memory_budget);
-        CHECK(faults_in(runner->plan()) == 0);
+        CHECK(faults_among(runner->plan(), runner->plan().steps, true) == 0);
         CHECK(run(*runner) == wanted);
       }
     } catch (const BudgetError&) {

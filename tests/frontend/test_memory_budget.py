@@ -159,3 +159,40 @@ def test_a_budget_is_a_number_of_bytes(budget, error):
     ctx = gl.Context()
     with pytest.raises(error, match="memory_budget"):
         training_step(ctx, perceptron(ctx)[1], budget)
+
+
+@pytest.mark.parametrize(("spells_out_attention", "budget"), [(False, 500_000_000), (True, 560_000_000)])
+def test_a_hand_written_smollm2_fits_2048_tokens(spells_out_attention, budget):
+    """It is only planned. Spelled out, a layer's scores take 151 MB, and their gradient as much again."""
+    ctx, tokens, width, wide, heads, groups, size = gl.Context(threads=2), 2048, 576, 1536, 9, 3, 64
+    frozen = functools.cache(lambda *shape: ctx.constant(gl.quantize(np.zeros(shape, "f4"), "q8_0")))
+    angles = np.arange(tokens)[:, None] * 1e5 ** -(np.arange(size) % 32 / 32)
+    cos, sin = ctx.constant(np.cos(angles)), ctx.constant(np.sin(angles))
+
+    def linear(x, outputs):
+        down, up = ctx.param(np.zeros((16, x.shape[-1]))), ctx.param(np.zeros((outputs, 16)))
+        return gl.linear(x, frozen(outputs, x.shape[-1])) + 2 * gl.linear(gl.linear(x, down), up)
+
+    def norm(x):
+        return x * gl.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    def rotated(x):
+        return x * cos + gl.concat([-x[..., 32:], x[..., :32]], axis=-1) * sin
+
+    ids, labels, places = ctx.input(tokens, "int64"), ctx.input(tokens, "int64"), ctx.arange(tokens)
+    x = gl.embedding(ids, frozen(49152, width))
+    for _ in range(30):
+        h = norm(x)
+        q, k, v = (
+            gl.permute_dims(linear(h, count * size).reshape(tokens, groups, -1, size), (1, 2, 0, 3))
+            for count in (heads, groups, groups)
+        )
+        if spells_out_attention:
+            mixed = gl.softmax(gl.where(places[:, None] >= places, rotated(q) @ rotated(k).mT / 8, -np.inf)) @ v
+        else:
+            mixed = gl.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
+        x = x + linear(gl.permute_dims(mixed, (2, 0, 1, 3)).reshape(tokens, width), width)
+        x = x + linear(gl.silu(linear(h := norm(x), wide)) * linear(h, wide), width)
+    loss = gl.cross_entropy(gl.linear(norm(x), frozen(49152, width)), labels)
+    step = ctx.graph(loss).backward(loss, memory_budget=budget).optimize(gl.optim.AdamW())
+    assert step.arena_bytes <= budget

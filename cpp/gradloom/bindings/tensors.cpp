@@ -25,6 +25,21 @@ py::array read_all(const Tensor& tensor) {
   return array;
 }
 
+// For writing a file without a second copy in memory. The values change with the leaf's.
+py::array borrow(const Tensor& leaf) {
+  const Storage& storage = leaf.storage();
+  const std::shared_ptr<Buffer> buffer = storage.buffer();
+  if (!dynamic_cast<HostBuffer*>(buffer.get()) || !leaf.count()) return read_all(leaf);
+  const py::capsule owner(new std::shared_ptr<Buffer>(buffer),
+                          [](void* held) { delete static_cast<std::shared_ptr<Buffer>*>(held); });
+  std::vector<int64_t> strides;
+  for (const int64_t stride : storage.layout().strides) strides.push_back(stride * item_size(leaf.dtype()));
+  py::array array(numpy_dtype(leaf.dtype()), std::vector<int64_t>(leaf.shape().begin(), leaf.shape().end()), strides,
+                  buffer->data(), owner);
+  array.attr("flags").attr("writeable") = false;
+  return array;
+}
+
 py::array read_part(const Tensor& leaf, int64_t start, int64_t count) {
   py::array array = new_array({leaf.dtype(), {std::clamp<int64_t>(count, 0, leaf.count())}});
   void* data = array.mutable_data();
@@ -109,6 +124,7 @@ void bind_tensors(py::module_& module) {
           })
       .def("accumulator", py::overload_cast<const Tensor&>(accumulator_of), WithoutGil())
       .def("read", read_all)
+      .def("borrow", borrow)
       .def("read_part", read_part)
       .def("write", write_part)
       .def(

@@ -16,6 +16,7 @@
 #include <unistd.h>
 #endif
 #if defined(__linux__)
+#include <malloc.h>
 #include <sched.h>
 #include <sys/auxv.h>
 #elif defined(__APPLE__)
@@ -258,6 +259,12 @@ void replace_file(const fs::path& path, const std::function<void(std::ostream&)>
     fs::remove(draft, ignored);
     throw;
   }
+}
+
+void trim_heap() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
 }
 
 int usable_cores() {

@@ -16,6 +16,8 @@ int64_t memory_capacity();
 // Null if there is no room. `alignment` is a power of two.
 void* allocate_aligned(size_t bytes, size_t alignment);
 void free_aligned(void* block);
+// Returns the heap's free pages to the system, where the allocator would keep them.
+void trim_heap();
 
 // Zero-filled memory that costs nothing until it is touched, where the system can do that. Null if there is no room.
 void* reserve_pages(int64_t bytes);

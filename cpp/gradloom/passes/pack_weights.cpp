@@ -9,6 +9,15 @@ namespace {
 // A smaller model stays in cache, where converting its weights on every run would show, and its memory would not.
 constexpr int64_t kSmallModelBytes = 2 << 20;
 
+// Thin matrices, such as adapters, cost little to pack for this many rows. If there are many, no copies are kept.
+constexpr int64_t kMostThinSide = 64, kRowsToRepayPacking = 64;
+
+bool is_thin_and_repaid(const KernelStep& product) {
+  const Shape& weights = product.inputs[1].layout.shape;
+  return weights.size() == 2 && std::min(weights[0], weights[1]) <= kMostThinSide &&
+         product.shape()[0] >= kRowsToRepayPacking;
+}
+
 // Weights in memory, and the op that reads them.
 using Use = std::tuple<int, int64_t, Ints, Ints, const OpDef*>;
 
@@ -69,6 +78,7 @@ class WeightPacker {
     int64_t& uses = uses_[use_of(*product)];
     if (uses == 0 && weights.dtype != DType::Float32)
       widened_bytes_ += byte_size(DType::Float32, weights.layout.count());
+    if (uses == 0 && is_thin_and_repaid(*product)) thin_bytes_ += byte_size(DType::Float32, weights.layout.count());
     uses += repeats;
   }
 
@@ -81,8 +91,10 @@ class WeightPacker {
     const auto form = is_invariant || is_reused ? target_.packed_form(*product) : std::nullopt;
     if (!form) return;
     // Packed weights are float32, and keeping those beside narrower ones would undo what these save.
-    const bool is_kept = is_invariant && (weights.dtype == DType::Float32 || form->saves_arithmetic ||
-                                          widened_bytes_ < kSmallModelBytes);
+    const bool is_kept =
+        is_invariant &&
+        (weights.dtype == DType::Float32 || form->saves_arithmetic || widened_bytes_ < kSmallModelBytes) &&
+        (thin_bytes_ < kSmallModelBytes || !is_thin_and_repaid(*product));
     if (!is_kept && (!is_reused || form->bytes > most_arena_bytes_)) return;
     const auto [entry, is_new] = packed_.try_emplace({use, *form});
     if (is_new) {
@@ -101,6 +113,7 @@ class WeightPacker {
   std::map<int, Steps> kept_;  // The setup's packs, by the buffer that they read.
   std::map<Use, int64_t> uses_;
   int64_t widened_bytes_ = 0;  // Of all the narrow weights.
+  int64_t thin_bytes_ = 0;
   std::map<std::pair<Use, PackedForm>, int> packed_;
 };
 

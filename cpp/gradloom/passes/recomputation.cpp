@@ -41,10 +41,12 @@ struct Recomputation::Lifetimes {
       }
     }
     for (int position = 0; position < end; ++position) {
-      const int old = owner.tasks_[sequence[position].task].replaceable;
-      if (old < 0 || copy_before(old, position).last > position) continue;
-      alive[position] -= owner.bytes_[old];
-      alive[position + 1] += owner.bytes_[old];
+      for (int old : owner.tasks_[sequence[position].task].replaceable) {
+        if (copy_before(old, position).last > position) continue;
+        alive[position] -= owner.bytes_[old];
+        alive[position + 1] += owner.bytes_[old];
+        break;
+      }
     }
     std::partial_sum(alive.begin(), alive.end(), alive.begin());
   }
@@ -192,6 +194,20 @@ class Recomputation::Search {
   Indices positions_;          // In the sequence, of each of the schedule's steps and of its end.
 };
 
+Indices replaceable_buffers(const Schedule& schedule, const Step& step) {
+  if (const KernelStep* product = step.product(); product && product->replaceable >= 0) return {product->replaceable};
+  const auto* map = step.as<MapStep>();
+  if (!map || map->outputs.size() != 1 || map->reduces() || !schedule.covers_buffer(map->outputs[0])) return {};
+  const Operand& output = map->outputs[0];
+  Indices found;
+  for (const Operand& old : map->inputs) {
+    if (old.dtype == output.dtype && old.layout.same_elements(output.layout) && schedule.covers_buffer(old) &&
+        std::ranges::count(map->inputs, old.buffer, &Operand::buffer) == 1)
+      found.push_back(old.buffer);
+  }
+  return found;
+}
+
 Recomputation::Recomputation(Schedule schedule)
     : schedule_(std::move(schedule)),
       recipes_(recipes_of(schedule_)),
@@ -233,8 +249,9 @@ Recomputation::Task Recomputation::task_of(std::span<const Step> steps) const {
       if (info.place == Place::Arena && info.bytes > 0 && !lists(task.writes, buffer)) task.writes.push_back(buffer);
     }
   });
-  const KernelStep* product = steps.size() == 1 ? steps[0].product() : nullptr;
-  if (product && lists(task.reads, product->replaceable)) task.replaceable = product->replaceable;
+  for (int old : steps.size() == 1 ? replaceable_buffers(schedule_, steps[0]) : Indices()) {
+    if (lists(task.reads, old) && !task.writes.empty()) task.replaceable.push_back(old);
+  }
   return task;
 }
 

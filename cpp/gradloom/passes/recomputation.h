@@ -7,6 +7,9 @@
 
 namespace gradloom {
 
+// Under a budget: the buffers whose memory a step's one output may take, if nothing reads them afterwards.
+Indices replaceable_buffers(const Schedule& schedule, const Step& step);
+
 // A series of schedules, each of which recomputes a little more than the one before. It does not depend on any budget,
 // so a budget that one of them meets is met whenever it is asked for. Stage 0 is the schedule as it was given.
 class Recomputation {
@@ -28,7 +31,7 @@ class Recomputation {
   struct Task {
     const Recipe* recipe = nullptr;
     Indices reads{}, writes{};
-    int replaceable = -1;  // As in a KernelStep.
+    Indices replaceable{};
   };
   struct Entry {
     int task;

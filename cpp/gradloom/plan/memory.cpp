@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "gradloom/passes/recomputation.h"
 #include "gradloom/plan/plan.h"
 
 namespace gradloom {
@@ -122,7 +123,9 @@ int64_t stack_blocks(const std::vector<Block*>& order) {
 }
 
 // Places the arena's buffers anew, with all lifetimes in view, if that takes less than their `size` so far.
-int64_t place_tightly(std::vector<BufferInfo>& buffers, const Steps& steps, int64_t size) {
+int64_t place_tightly(Plan& plan, int64_t size) {
+  std::vector<BufferInfo>& buffers = plan.buffers;
+  const Steps& steps = plan.steps;
   constexpr size_t kMostBlocks = 12'000;  // The time grows with their square.
   const Lifetimes lifetimes = lifetimes_of(buffers, Place::Arena, steps);
   if (lifetimes.size() > kMostBlocks) return size;
@@ -130,13 +133,15 @@ int64_t place_tightly(std::vector<BufferInfo>& buffers, const Steps& steps, int6
   std::map<int, Block*> block_of;
   std::vector<Block*> order;
   for (size_t position = 0; position < steps.size(); ++position) {
-    const KernelStep* product = steps[position].product();
+    Block* freed = nullptr;
+    for (int old : replaceable_buffers(plan, steps[position])) {
+      if (block_of.contains(old) && lifetimes.at(old).second == position && !buffers[old].is_output)
+        freed = block_of[old];
+    }
     for (int buffer : steps[position].writes()) {
       if (!lifetimes.contains(buffer) || block_of.contains(buffer)) continue;
-      const auto old = block_of.find(product ? product->replaceable : -1);
-      const bool replaces = old != block_of.end() && old->second->last == position;
-      if (!replaces) order.push_back(&blocks.emplace_back(Block{position, position, padded_size(buffers[buffer])}));
-      Block* block = block_of[buffer] = replaces ? old->second : order.back();
+      if (!freed) order.push_back(&blocks.emplace_back(Block{position, position, padded_size(buffers[buffer])}));
+      Block* block = block_of[buffer] = freed ? std::exchange(freed, nullptr) : order.back();
       block->last = buffers[buffer].is_output ? steps.size() : lifetimes.at(buffer).second;
     }
   }
@@ -186,7 +191,7 @@ int64_t place_slice_buffers(std::vector<BufferInfo>& buffers, const Step& step) 
 void plan_memory(Plan& plan, int64_t arena_slack, Placement placement) {
   mark_persistent_buffers(plan);
   int64_t whole_bytes = place_buffers(plan.buffers, Place::Arena, plan.steps, arena_slack);
-  if (placement == Placement::Tight) whole_bytes = place_tightly(plan.buffers, plan.steps, whole_bytes);
+  if (placement == Placement::Tight) whole_bytes = place_tightly(plan, whole_bytes);
   int64_t threads = 0;
   for (const Step& step : plan.steps) {
     if (!step.as<Region>()) continue;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "gradloom/core/leaves.h"
+#include "gradloom/core/system.h"
 #include "gradloom/plan/loops.h"
 
 namespace gradloom {
@@ -50,6 +51,8 @@ const Plan& Runner::plan() {
   const auto held = graph_.context->lock();
   if (plan_) return *plan_;
   Plan plan = make_plan(graph_, graph_.context->backend().target());
+  // Planning a large model leaves tens of megabytes behind.
+  if (graph_.memory_budget) os::trim_heap();
   leaf_memory_.clear();
   inputs_.clear();
   written_.clear();

@@ -111,12 +111,15 @@ class Optimizer:
 
     def state_dict(self, params: Mapping[str, Tensor]) -> dict[str, Array]:
         """The moments and step counts of the named parameters, under keys such as "fc.weight.exp_avg"."""
+        return self._state(params, Tensor.numpy)
+
+    def _state(self, params: Mapping[str, Tensor], read: Callable[[Tensor], Array]) -> dict[str, Array]:
         state = {}
         for name, param in params.items():
             moments, steps = self._moments(param), self._handle.steps_of(param._handle)
             if moments or steps:
                 state[f"{name}.step"] = np.array(steps, np.int64)
-                state |= {f"{name}.{key}": moment.numpy() for key, moment in moments.items()}
+                state |= {f"{name}.{key}": read(moment) for key, moment in moments.items()}
         return state
 
     def load_state_dict(self, params: Mapping[str, Tensor], state: Mapping[str, ArrayLike]) -> None:

@@ -177,6 +177,9 @@ class Stepper:
         self._is_fused = self._world.size == 1 and len(traces[-1].trained) == len(params)
         if self._is_fused and params:
             self._pieces[-1] = traces[-1], traces[-1].update, parts[-1]
+        if self.memory_budget is not None:  # Planning takes memory too, so all of it comes before the arena is used.
+            for _, graph, _ in self._pieces:
+                graph.arena_bytes  # noqa: B018
 
     def _usual_trace(self) -> Trace:
         """Even a rank that gets no samples has to know the model."""
