@@ -124,6 +124,17 @@ def test_gradients_reach_the_queries_and_keys(tmp_path, name):
         np.testing.assert_allclose(gradient, getattr(theirs.model.layers[0].self_attn, part).weight.grad, atol=1e-5)
 
 
+def test_the_loss_and_perplexity_never_hold_all_logits(tmp_path, monkeypatch):
+    classes, tokens, arenas, run = 4000, 2048, [], gl.Graph.run
+    path = write_folder(tmp_path, reference("llama", vocab_size=classes))
+    model = gl.nn.lora(gl.llm.load(gl.Context(threads=1), path))
+    loss = model.loss(ids := random_ids(1, tokens), ids)
+    assert model.context.graph(loss).backward(loss).arena_bytes < 4 * classes * tokens / 2
+    monkeypatch.setattr(gl.Graph, "run", lambda graph, feeds: arenas.append(graph.arena_bytes) or run(graph, feeds))
+    next(gl.llm.perplexities(model, "x" * tokens, tokens))
+    assert max(arenas) < 4 * classes * (tokens // 2) / 2
+
+
 def test_a_model_without_a_vocabulary_computes_logits(tmp_path):
     for path in (
         write_folder(tmp_path / "folder", reference("llama"), with_tokenizer=False),

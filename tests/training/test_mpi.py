@@ -1,8 +1,5 @@
 import json
 import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import gradloom as gl
@@ -14,18 +11,8 @@ from gradloom.training._world import World
 from gradloom_examples.mnist import digits
 from gradloom_examples.mnist.train import main as mnist_train
 from support import training_runs
+from support.mpi import mpiexec
 from support.training_runs import assert_same_bits
-
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
-LOOPBACK = {"UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo", "FI_PROVIDER": "shm"}
-
-
-def mpiexec(ranks, *arguments):
-    if not MPIEXEC:
-        pytest.skip("needs the mpich and mpi4py packages")
-    launcher = [MPIEXEC, "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", str(ranks)]
-    command = [*launcher, sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=180)
 
 
 def small_run(folder, ranks, **options):

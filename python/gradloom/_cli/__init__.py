@@ -20,13 +20,14 @@ from .._files._npy import read_array, write_array
 from .._files._weights import FLOATS, QUANTIZED
 from .._frontend import Context, Graph, Tensor, backends, load_graph
 from .._version import __version__
-from . import _language
+from . import _finetune, _language
 from ._output import complain, printable
 
 if TYPE_CHECKING:
     from ..onnx import Model
 
 _GRAPH_LINES = ("gradloom.graph.nodes", "gradloom.graph.statements")
+_FAILURES = (OSError, ValueError, TypeError, IndexError, MemoryError, ImportError, RuntimeError, FloatingPointError)
 
 
 def _print_table(title: str, rows: Iterable[Sequence[object]]) -> None:
@@ -112,8 +113,8 @@ def _inspect(arguments: argparse.Namespace) -> None:
 def _convert(arguments: argparse.Namespace) -> None:
     from ..llm._convert import convert, converts
 
-    if converts(arguments.source, arguments.destination, arguments.type):
-        convert(arguments.source, arguments.destination, arguments.type)
+    if arguments.adapter is not None or converts(arguments.source, arguments.destination, arguments.type):
+        convert(arguments.source, arguments.destination, arguments.type, arguments.adapter)
     else:
         weights = _files.load(arguments.source)
         _files.save(arguments.destination, weights, weights.metadata, type=arguments.type)
@@ -229,6 +230,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"store floats as {', '.join(FLOATS)} or, in GGUF, {', '.join(QUANTIZED)}; "
         "for a language model also q4_k_s, q4_k_m, q5_k_s or q5_k_m",
     )
+    convert.add_argument("--adapter", metavar="FILE", help="merge a GGUF adapter or a peft folder into the model")
 
     run = command("run", _run, "run an ONNX model or a saved graph on .npy files")
     run.add_argument("model", metavar="MODEL", help="an .onnx file, or a .gguf from Graph.save")
@@ -240,6 +242,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--fast-math", action="store_true", help="allow Winograd convolution and TF32")
 
     _language.add_commands(command)
+    _finetune.add_command(command)
     return parser
 
 
@@ -261,7 +264,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (OSError, ValueError, TypeError, IndexError, MemoryError, ImportError, RuntimeError) as error:
+    except _FAILURES as error:
         complain(error)
         return 1
     return 0

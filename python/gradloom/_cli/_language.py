@@ -24,7 +24,7 @@ def _load(arguments: argparse.Namespace) -> LanguageModel:
     from .. import llm
 
     ctx = Context(arguments.backend, arguments.threads, fast_math=not arguments.exact)
-    return llm.load(ctx, arguments.model, context_length=arguments.context)
+    return llm.load(ctx, arguments.model, arguments.adapter, arguments.context)
 
 
 def _pipe_utf8() -> None:
@@ -106,6 +106,7 @@ def add_commands(command: Callable[[str, Callable[[argparse.Namespace], None], s
     perplexity = command("perplexity", _perplexity, "measure how well a language model predicts a text")
     for parser in (generate, chat, perplexity):
         parser.add_argument("model", metavar="MODEL", help="a .gguf file, or a Hugging Face folder or name")
+        parser.add_argument("--adapter", metavar="FILE", help="a GGUF adapter or a peft folder")
         parser.add_argument("--backend", default="cpu", help="cpu (the default), reference, cuda or cuda:N")
         parser.add_argument("--threads", type=int, help="default: the cores that this process may use")
         parser.add_argument("--exact", action="store_true", help="keep activations and the cache in float32")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from .._arrays import Array
 from .._files import PathLike, _gguf as gguf_file, naming
 from .._files._weights import FLOATS, Entry
 from . import _gguf, _hugging_face
-from ._config import ARCHITECTURES
+from ._adapter_files import Factors, read_adapter
+from ._adapters import merged
+from ._config import ARCHITECTURES, Config
 from ._mixtures import mixture_named, type_in
 from ._rotary import interleave_rows
 from ._source import Source
@@ -71,8 +74,24 @@ def _metadata_of_folder(source: Source) -> dict[str, Any]:
         return metadata | gguf_metadata_of_folder(source.path, source.config.vocab_size)
 
 
-def convert(source: PathLike, destination: PathLike, type: str | None = None) -> None:
-    """Writes what `load` takes as one GGUF file, a tensor at a time. Without `type`, matrices keep theirs."""
+def _merged_entry(base: Entry, factors: Factors) -> Entry:
+    # Rounding to the same few bits again would undo most of so small a change.
+    dtype = FLOATS["f16"] if base.quantized else base.dtype
+    return Entry(base.shape, dtype, lambda: merged(base.array(), factors))
+
+
+def _merged_entries(entries: dict[str, Entry], adapter: PathLike, config: Config) -> Iterator[tuple[str, Entry]]:
+    as_gguf = replace(config, is_interleaved=config.architecture == "llama")
+    for layer, factors in read_adapter(adapter, as_gguf).items():
+        name = _gguf.gguf_name(f"{layer}.weight", config.architecture)
+        yield name, _merged_entry(entries.get(name, entries["token_embd.weight"]), factors)  # That unties an output.
+
+
+def convert(source: PathLike, destination: PathLike, type: str | None = None, adapter: PathLike | None = None) -> None:
+    """Writes what `load` takes as one GGUF file, a tensor at a time, with `adapter` merged in.
+
+    Without `type`, matrices keep theirs, but a quantized one that the adapter changes becomes float16.
+    """
     from gguf import LlamaFileType
 
     mixture = None if type is None else mixture_named(type)
@@ -84,12 +103,16 @@ def convert(source: PathLike, destination: PathLike, type: str | None = None) ->
         entries, metadata = opened.weights._entries, dict(opened.weights.metadata)
     else:
         entries, metadata = dict(_entries_of_folder(opened)), _metadata_of_folder(opened) | {"general.file_type": 0}
+    if adapter is not None:
+        if any(entry.quantized for entry in entries.values()):
+            metadata["general.file_type"] = int(LlamaFileType.MOSTLY_F16)
+        entries = entries | dict(_merged_entries(entries, adapter, opened.config))
     types = {}
     if mixture:
         metadata["general.file_type"] = int(
             LlamaFileType["ALL_F32" if mixture == "f32" else f"MOSTLY_{mixture.upper()}"]
         )
-        layers, is_tied = opened.config.layers, opened.config.is_tied
+        layers, is_tied = opened.config.layers, "output.weight" not in entries
         types = {name: type_in(mixture, name, entry.shape[-1], layers, is_tied) for name, entry in entries.items()}
     with naming(destination):
         gguf_file.write(Path(destination), entries, metadata, types)

@@ -22,15 +22,18 @@ _UNLIKE_ANY_REPLY = "\U0010fffd"
 Marked = tuple[list[int], list[slice]]
 
 
-def read_examples(path: str | os.PathLike[str], tokenizer: Tokenizer, context: int) -> list[Example]:
-    """From plain text, or from JSON Lines of `messages`, of `prompt` and `completion`, or of `text`."""
+def read_examples(
+    path: str | os.PathLike[str], tokenizer: Tokenizer, context: int, window: int | None = None
+) -> list[Example]:
+    """From JSON Lines of `messages`, of `prompt` and `completion`, or of `text`; or from plain text, which is cut into
+    pieces of `window` or else `context` tokens."""
     if context < 1:
         raise ValueError(f"the context must be 1 or more, not {context}")
     path = Path(path)
     if not (text := _text_of(path)).strip():
         raise ValueError(f"{path} is empty")
     if path.suffix.lower() not in _JSON_SUFFIXES and not _starts_with_record(text):
-        return _windows(_whole_text(text, tokenizer), tokenizer, context)
+        return _windows(_whole_text(text, tokenizer), tokenizer, window or context)
     examples = []
     for number, line in enumerate(text.split("\n"), 1):  # Not splitlines, which also cuts at U+2028 inside a string.
         if line := line.lstrip("\ufeff").strip():  # Files that were joined have a mark at each seam.

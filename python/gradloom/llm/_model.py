@@ -12,6 +12,8 @@ from typing import Any
 from .._arrays import Array
 from .._files import PathLike
 from .._frontend import Context
+from ._adapter_files import read_adapter, write_adapter
+from ._adapters import adapters_of, attach
 from ._decoder import CausalLM
 from ._sampling import Sampler, until_stop
 from ._session import Cache, Session
@@ -32,6 +34,12 @@ class LanguageModel(CausalLM):
     def tokenizer(self) -> Tokenizer:
         """It is built on first use, so a model without a vocabulary still computes logits."""
         return self._source.tokenizer()
+
+    def save_adapter(self, path: PathLike) -> None:
+        """Writes the adapters alone: a .gguf file for llama.cpp, or else a folder for peft."""
+        if not (adapters := adapters_of(self)):
+            raise ValueError("the model has no adapters to save; gl.nn.lora adds them")
+        write_adapter(path, adapters, self._source)
 
     def session(self) -> Session:
         """An empty text, with a key-value cache of its own."""
@@ -78,9 +86,12 @@ class LanguageModel(CausalLM):
             logits = session.feed([token])
 
 
-def load(ctx: Context, source: PathLike, *, context_length: int | None = None) -> LanguageModel:
+def load(
+    ctx: Context, source: PathLike, adapter: PathLike | None = None, context_length: int | None = None
+) -> LanguageModel:
     """Opens a GGUF file, a Hugging Face folder, or the name of a model on the hub. The weights stay mapped.
 
+    `adapter` is a GGUF adapter or a peft folder.
     `context_length` is the most tokens that a session holds, by default as many as the model was trained for.
     """
     if not isinstance(ctx, Context):
@@ -91,4 +102,7 @@ def load(ctx: Context, source: PathLike, *, context_length: int | None = None) -
     trained = opened.config.context_length
     if context_length and context_length > trained:
         warnings.warn(f"the model was trained for a context of {trained} tokens, not {context_length}", stacklevel=2)
-    return LanguageModel(ctx, opened, int(context_length or trained)).eval()
+    loaded = LanguageModel(ctx, opened, int(context_length or trained))
+    if adapter is not None:
+        attach(loaded, read_adapter(adapter, opened.config))
+    return loaded.eval()
