@@ -113,6 +113,12 @@ class Optimizer:
         """The moments and step counts of the named parameters, under keys such as "fc.weight.exp_avg"."""
         return self._state(params, Tensor.numpy)
 
+    def _borrowed_state(self, params: Mapping[str, Tensor]) -> dict[str, Array]:
+        """For a checkpoint: copies would double the memory that the state takes. A subclass may have more to save."""
+        if type(self).state_dict is not Optimizer.state_dict:
+            return self.state_dict(params)
+        return self._state(params, lambda moment: moment._handle.borrow())
+
     def _state(self, params: Mapping[str, Tensor], read: Callable[[Tensor], Array]) -> dict[str, Array]:
         state = {}
         for name, param in params.items():

@@ -58,12 +58,12 @@ class RunState:
         random, tensors, progress = self._world.gather(self.random.numpy()), self.tensors(), self._progress
         switches = {key: getattr(*switch) for key, switch in self._switches().items()}
         if self._world.rank == 0:
-            arrays = {key: _borrowed(tensor) for key, tensor in tensors.items()}
+            arrays = {key: tensor._handle.borrow() for key, tensor in tensors.items()}
             for key, tensor in tensors.items():
                 if tensor.requires_grad and np.isnan(arrays[key]).any():
                     name, flaw = key.partition("/")[2], self._stepper.batches.flaw()
                     raise FloatingPointError(f"{name} holds NaN after step {progress.step}{flaw}; {path} is unchanged")
-            moments = self._optimizer._state(_params(tensors), _borrowed)
+            moments = self._optimizer._borrowed_state(_params(tensors))
             arrays |= {f"optimizer/{key}": value for key, value in moments.items()}
             arrays |= {f"random/{rank}": state for rank, state in enumerate(random)}
             arrays |= {f"best/{key}": array for key, array in self._best.weights.items()} if self._best else {}
@@ -198,11 +198,6 @@ def check_writable(path: Path) -> None:
         raise IsADirectoryError(f"{path}: cannot save the checkpoint: it is a folder")
     with _saving(path):
         tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def _borrowed(leaf: Tensor) -> Array:
-    """Copies would double the memory that a run's state takes."""
-    return leaf._handle.borrow()
 
 
 def _params(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
