@@ -11,6 +11,7 @@ import collections
 import heapq
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gradloom import _core
@@ -64,7 +65,9 @@ def record(workload: Workload, threads: int, repeats: int) -> tuple[float, list[
 def report(name: str, arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     """A row of the table, and lines on the steps that lose the most time."""
     threads, barrier = arguments.threads, 1e-6 * arguments.barrier
-    alone, steps = record(WORKLOADS[name], threads, arguments.repeats)
+    workload = WORKLOADS[name]
+    workload = replace(workload, shape=(arguments.batch or workload.shape[0], *workload.shape[1:]))
+    alone, steps = record(workload, threads, arguments.repeats)
     phases = [(sum(tasks), finish_time(tasks, threads)) for step in steps for tasks in step.phases]
     serial = sum(step.serial for step in steps)
     work, span = serial + sum(work for work, _ in phases), serial + sum(span for _, span in phases)
@@ -96,7 +99,8 @@ def main() -> None:
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"(default: {' '.join(SIX)})")
     add("--threads", type=int, default=16, help="(default: %(default)s)")
     add("--barrier", type=float, default=2, help="microseconds to start and end a phase (default: %(default)s)")
-    add("--repeats", type=int, default=10, help="(default: %(default)s)")
+    add("--batch", type=int, help="(default: each workload's own)")
+    add("--repeats", type=int, default=20, help="(default: %(default)s)")
     add("--steps", type=int, default=0, metavar="N", help="list the N kinds of step that lose the most time")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):

@@ -37,7 +37,9 @@ def with_every_candidate(run, mixtures=4, choices_of=choices_of):
     with mock.patch.object(Tuner, "__call__", answer):
         while not ran or any(waiting[key] for key in ran):
             ran.clear()
-            yield run(), dict(ran)
+            results = run()
+            assert ran, "nothing was tuned"
+            yield results, dict(ran)
 
 
 def prefer_changes(monkeypatch):

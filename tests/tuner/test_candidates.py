@@ -4,11 +4,9 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom import _core
+from support.instruction_sets import FLOAT_ISAS
 from support.layouts import stored_as
 from support.tuning import with_every_candidate
-
-# The sets with integer dot products share their float kernels.
-ISAS = [isa for isa in _core.available_isas() if not isa.endswith(("vnni", "sdot"))]
 
 
 def normal(*shape):
@@ -89,6 +87,17 @@ def training(ctx):
     return weights
 
 
+def fast_training(ctx):
+    """Winograd in all three convolutions, and bfloat16 products where the CPU has them."""
+    x, w, head = ctx.param(normal(1, 24, 24, 20)), ctx.param(normal(28, 24, 3, 3) / 4), ctx.param(normal(40, 480) / 8)
+    images = x + fed(ctx, normal(24, 20))  # Without a feed, all the work would move to the setup.
+    loss = gl.mean(gl.tanh(gl.linear(gl.tanh(gl.conv2d(images, w, padding=1)).reshape(28, 480), head)))
+    ctx.graph(loss).backward(loss).run()
+    return [x.grad, w.grad, head.grad]
+
+
+# These run under fast math. bfloat16 keeps 8 bits of each factor.
+TOLERANCES = {winograd: 1e-4, fast_training: 2**-6}
 CASES = {
     matrices: ["shares b", "packs a"],
     long_sides: ["shares b"],
@@ -97,6 +106,7 @@ CASES = {
     convolutions: ["conv_input_grad", "conv_filter_grad", "packs a"],
     winograd: ["winograd 2", "winograd 4"],
     training: ["in a slice"],
+    fast_training: ["in training: winograd"],
 }
 
 
@@ -105,17 +115,20 @@ def test_every_candidate_gives_the_reference_result(build, monkeypatch):
     def results(ctx):
         return ctx.graph(*build(ctx), ctx.zeros(1)).run()[:-1]
 
-    expected, seen = results(gl.Context("reference")), set()
-    for isa, threads in [(ISAS[0], 1), *((isa, 3) for isa in ISAS)]:
+    expected, seen, best = results(gl.Context("reference")), set(), _core.default_isa()
+    for isa, threads in [(best, 1), (best, 16), *((isa, 3) for isa in FLOAT_ISAS if not best.startswith(isa))]:
         monkeypatch.setenv("GRADLOOM_ISA", isa)
 
         def run(threads=threads):
-            return results(gl.Context(threads=threads, fast_math=build is winograd, tune="rapid"))
+            """The log runs all tasks on this thread, which spares starting a pool for each candidate."""
+            ctx, got = gl.Context(threads=threads, fast_math=build in TOLERANCES, tune="rapid"), []
+            _core.log_tasks(lambda: got.extend(results(ctx)))
+            return got
 
         for got, ran in with_every_candidate(run):
             seen |= {f"{key}: {description}" for key, description in ran.items()}
             for mine, wanted in zip(got, expected, strict=True):
                 error = np.abs(mine.astype(float) - wanted).max() / np.abs(wanted).max()
-                assert error < (1e-4 if build is winograd else 1e-5), (isa, threads, ran)
+                assert error < TOLERANCES.get(build, 1e-5), (isa, threads, ran)
     for wanted in CASES[build]:
         assert any(wanted in text for text in seen), wanted

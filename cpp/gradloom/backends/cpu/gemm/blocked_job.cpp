@@ -104,7 +104,7 @@ class BlockedJob final : public Job {
     const int64_t part_index = digit(std::ssize(problem_.parts)), n_shard = digit(config_.n_shards),
                   m_shard = digit(config_.m_shards), k_shard = digit(config_.k_shards), item = number;
     const GemmProblem::Part& part = problem_.parts[part_index];
-    const Range rows = shard_of(part.a_rows.count(), tile_.mr, config_.m_shards, m_shard),
+    const Range rows = shard_of(part.a_rows.count(), config_.cuts_tiles ? 1 : tile_.mr, config_.m_shards, m_shard),
                 columns = shard_of(problem_.n, tile_.nr, config_.n_shards, n_shard);
     if (rows.size() == 0) return;
 

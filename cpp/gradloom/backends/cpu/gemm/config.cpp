@@ -118,9 +118,10 @@ class BlockedChooser {
       is_large_ = is_large_ && shares;
     }
     if (is_large_) shard_finely();
-    is_large_ = is_large_ && config_.m_shards * config_.n_shards >= 2 * setting.threads;
+    is_large_ = is_large_ && has_tasks_for_all();
     if (!is_large_) shard_by_model();
     reshard();
+    config_.cuts_tiles = whole_tiles_are_uneven();
     size_blocks();
   }
 
@@ -149,10 +150,12 @@ class BlockedChooser {
 
   bool is_large() const {
     constexpr double kVectorProductsPerThread = 2e6;  // Most of a millisecond.
-    constexpr int64_t kLeastM = 160;                  // Enough to cut into several shards of many tiles.
+    // Beyond this many threads, each would spend ever more of its time on packing what the others pack too.
+    constexpr int64_t kMostThreads = 4;
+    constexpr int64_t kLeastM = 160;  // Enough to cut into several shards of many tiles.
     const double vector_products = real(problem_.m()) * real(problem_.n * problem_.k()) / products_per_vector();
     return problem_.count() == 1 && !problem_.is_channelwise && problem_.m() >= kLeastM && problem_.k() > kShallowK &&
-           panels_ >= 2 && vector_products >= kVectorProductsPerThread * real(setting_.threads);
+           panels_ >= 2 && vector_products >= kVectorProductsPerThread * real(std::min(setting_.threads, kMostThreads));
   }
 
   // Cores that share their hardware with other work drift far apart, and small tasks let the faster ones make up for
@@ -170,6 +173,21 @@ class BlockedChooser {
     config_.n_shards = std::min(wanted + (wanted * config_.m_shards) % 2, panels_ / 2);
   }
 
+  // Few threads may idle in the last round of tasks.
+  bool has_tasks_for_all() const {
+    const int64_t tasks = config_.m_shards * config_.n_shards, idle = round_up(tasks, setting_.threads) - tasks;
+    return tasks >= 2 * setting_.threads && idle <= std::max<int64_t>(tasks / 8, 1);
+  }
+
+  bool whole_tiles_are_uneven() const {
+    constexpr double kMostOverMean = 1.15;  // Up to here, what partial tiles would waste is as much.
+    if (is_large_) return false;
+    int64_t most = 0;
+    for (int64_t shard = 0; shard < config_.m_shards; ++shard)
+      most = std::max(most, shard_of(problem_.m(), tile_.mr, config_.m_shards, shard).size());
+    return real(most) > kMostOverMean * real(ceil_div(problem_.m(), config_.m_shards));
+  }
+
   double task_cycles(int64_t m_shards, int64_t n_shards, int64_t k_shards) const {
     // Two multiply-adds issue in a cycle, but the channelwise kernel loads a vector for each.
     constexpr double kPerVectorProduct = 0.5, kPerChannelwiseProduct = 1;
@@ -177,6 +195,8 @@ class BlockedChooser {
     // To bring in an element: of b if it is packed already, copied or transposed; and of a.
     constexpr double kPerPackedB = 0.15, kPerCopiedB = 0.5, kPerTransposedB = 0.8, kPerA = 0.3;
     constexpr double kPerTask = 500;
+    // Once b is shared, what tasks repeat is to bring in a, and that is slowest across its cache lines.
+    const double per_a = config_.b_source == BSource::PackedTogether && a_lies_across_lines() ? 3 * kPerA : kPerA;
     const double per_product =
         (problem_.is_channelwise ? kPerChannelwiseProduct : kPerVectorProduct) / products_per_vector();
     const double per_b = config_.b_source != BSource::PackedPerBlock ? kPerPackedB
@@ -184,7 +204,7 @@ class BlockedChooser {
                                                                      : kPerTransposedB;
     const double m = real(ceil_div(problem_.m(), m_shards)), n = real(ceil_div(panels_, n_shards) * tile_.nr),
                  k = real(ceil_div(problem_.k(), k_shards));
-    return m * n * (k + kStepsPerStore) * per_product + k * (n * per_b + m * kPerA) + kPerTask;
+    return m * n * (k + kStepsPerStore) * per_product + k * (n * per_b + m * per_a) + kPerTask;
   }
 
   // Sharding K costs a pass over the result and any epilogue, so it is for results too small to shard.

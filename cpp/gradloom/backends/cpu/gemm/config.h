@@ -28,6 +28,7 @@ struct BlockedConfig {
   // Each GEMM becomes this many tasks.
   int64_t m_shards = 1, n_shards = 1, k_shards = 1;
   bool is_serial = false;
+  bool cuts_tiles = false;  // The shards of M are even in rows, not in whole tiles.
   // A task works through blocks of these sizes. It finishes `m_span` rows before it begins the next ones.
   int64_t mc = 0, nc = 0, kc = 0, m_span = 0;
   BSource b_source = BSource::PackedPerBlock;

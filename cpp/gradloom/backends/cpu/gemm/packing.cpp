@@ -15,17 +15,20 @@ void BPacker::run(const Frame& frame, const GemmProblem& problem, float* packed)
   constexpr int64_t kRowsTogether = 8;   // As many as the kernel reads side by side.
   const int64_t items = problem.b_items.count(), matrices = std::ssize(problem.parts) * items, nr = tile_.nr;
   if (matrices == 0) return;
-  const int64_t shards = ceil_div(tasks_, matrices);
-  // Each shard reads one stretch of memory.
-  const bool shards_k = problem.b_column_stride == 1 && problem.k() >= kRowsTogether * shards;
+  const int64_t wanted = ceil_div(tasks_, matrices);
+  // Each shard reads one stretch of memory, as far as there are panels enough.
+  const bool lies_along_n = problem.b_column_stride == 1 && problem.k() >= kRowsTogether * wanted;
+  const int64_t n_shards = lies_along_n ? 1 : std::clamp<int64_t>(tile_.panels(problem.n), 1, wanted),
+                k_shards = wanted / n_shards, shards = n_shards * k_shards;
   const auto pack = problem.b_type.kernels_in(*tile_.kernels).pack_b;
   frame.for_each_range(matrices * shards, tasks_, [&](int64_t first, int64_t end, std::byte*) {
     int64_t room[kRowsAtOnce];
     for (int64_t piece = first; piece < end; ++piece) {
       const int64_t shard = piece % shards, item = piece / shards % items, part = piece / shards / items;
       const Offsets& rows = problem.parts[part].b_rows;
-      const Range steps = shards_k ? shard_of(rows.count(), kRowsTogether, shards, shard) : Range{0, rows.count()},
-                  n = shards_k ? Range{0, problem.n} : shard_of(problem.n, nr, shards, shard);
+      const Range steps = shard_of(rows.count(), lies_along_n ? kRowsTogether : kMaxWidth, k_shards, shard % k_shards),
+                  n = shard_of(problem.n, nr, n_shards, shard / k_shards);
+      if (steps.size() == 0) continue;
       const int64_t depth = tile_.depth(rows.count());
       float* const out = packed + starts_[part] + (item * round_up(problem.n, nr) + n.first) * depth;
       const std::byte* const b =

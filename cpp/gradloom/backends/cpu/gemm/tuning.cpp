@@ -43,17 +43,25 @@ std::string window_text(const KernelStep& product, const Shape& result) {
               groups > 1 ? text(", groups ", groups) : "");
 }
 
+const char* training_text(const KernelStep& product, const Setting& setting) {
+  return setting.fast_math && product.is_for_training ? ", in training" : "";
+}
+
 // The same for a product, its slices and the step that packs its weights.
-std::string packing_key(const KernelStep& product) {
+std::string packing_key(const KernelStep& product, const Setting& setting) {
+  const Operand& other = product.inputs[0];
+  const bool is_matmul = product.op == &kMatmul;
   return text("packing for ", product.op->name, ": ", operand_text(product, 1),
-              window_text(product, product.op == &kMatmul ? Shape() : product.attrs.list("shape")));
+              window_text(product, is_matmul ? Shape() : product.attrs.list("shape")),
+              is_matmul && other.layout.strides.back() != 1 ? ", after a transposed matrix" : "",
+              other.dtype == DType::Float32 ? "" : text(", after ", other.dtype), training_text(product, setting));
 }
 
 std::string job_key(KernelStep product, const Setting& setting) {
   product.name.clear();
   std::string key = text(Step(product).label(), ": ", operand_text(product, 0), " by ", operand_text(product, 1),
                          window_text(product, product.shape()), product.inputs[0].batch_axis >= 0 ? ", in a slice" : "",
-                         setting.fast_math && product.is_for_training ? ", in training" : "");
+                         training_text(product, setting));
   if (!product.has_packed_weights) return key;
   const ProductConfig config = choose_config(GemmProblem(product), setting);
   const auto* winograd = std::get_if<WinogradConfig>(&config.algorithm);
@@ -189,7 +197,7 @@ Setting Tuner::for_packing(const KernelStep& product) {
   packed.has_packed_weights = true;
   Setting setting = setting_;
   const int64_t reuse_bytes = product.inputs[0].batch_axis >= 0 ? 0 : kFarBytes;
-  setting.choice.values = winner(packing_key(product), Trial::Subject::Packing, packed, setting_, reuse_bytes);
+  setting.choice.values = winner(packing_key(product, setting), Trial::Subject::Packing, packed, setting_, reuse_bytes);
   return setting;
 }
 

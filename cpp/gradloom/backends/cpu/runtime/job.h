@@ -75,11 +75,12 @@ using JobMaker = JobPtr(const KernelStep& step, const Setting& setting);
 // How many tasks to cut a job into, given its rough cost in cycles. Small jobs stay on one thread; large ones get a few
 // tasks per thread, so that a thread which falls behind can be helped.
 inline int64_t task_count(const Setting& setting, double cycles) {
-  constexpr double kLeastCycles = 4000;  // Handing a task to another thread costs about this much.
+  constexpr double kLeastCycles = 4000;            // Handing a task to another thread costs about this much.
+  constexpr double kLeastCyclesOnceShared = 1000;  // All threads hear of a job at once, so more of them cost little.
   constexpr double kCyclesWorthSharing = 60000, kMostTasksPerThread = 4;
   if (setting.threads == 1 || cycles < 2 * kLeastCycles) return 1;
   const auto threads = static_cast<double>(setting.threads);
-  if (cycles < threads * kLeastCycles) return static_cast<int64_t>(cycles / kLeastCycles);
+  if (cycles < threads * kLeastCyclesOnceShared) return static_cast<int64_t>(cycles / kLeastCyclesOnceShared);
   return setting.threads *
          static_cast<int64_t>(std::clamp(cycles / threads / kCyclesWorthSharing, 1.0, kMostTasksPerThread));
 }
