@@ -20,16 +20,16 @@ _JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 def read_values(path: Path) -> NDArray[np.int32]:
     """A palette counts by its colours, as programs that save one are free to reorder it."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     with path.open("rb") as file:
         try:
             mask = ImageOps.exif_transpose(Image.open(file))
             if mask.mode.startswith(("I", "F")) or (mask.mode == "L" and not mask.has_transparency_data):
-                return np.rint(mask).astype(np.int32)
+                return np.asarray(mask).round().astype(np.int32)
             red, green, blue, alpha = np.asarray(mask.convert("RGBA"), np.int32).transpose(2, 0, 1)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            cause = "not an image" if isinstance(error, UnidentifiedImageError) else error
             raise ValueError(f"{path}: cannot read the mask: {cause}") from None
     values = np.where((red == green) & (green == blue), red, COLOUR + (red << 16 | green << 8 | blue))
     return np.where(alpha < 128, TRANSPARENT, values).astype(np.int32)

@@ -21,7 +21,7 @@ def curves(history: gl.training.History, path: Path) -> None:
         metrics = [getattr(epoch, part) for epoch in history]
         losses.plot(epochs, [one.loss for one in metrics], marker=".", label=part)
         overlaps.plot(epochs, [one.custom["iou"] for one in metrics], marker=".", label=part)
-    losses.set(ylabel="cross-entropy", yscale="log")
+    losses.set(ylabel="cross-entropy", ylim=(0, None))
     overlaps.set(ylabel="mean intersection over union", ylim=(0, 1))
     for axes in (losses, overlaps):
         if history.best:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._arrays import Array
 
-Path = tuple[Hashable, ...]  # The keys that lead to a part.
+Path = tuple[Any, ...]  # The keys that lead to a part.
 
 
 def is_map_style(data: object) -> bool:
@@ -22,7 +23,9 @@ def is_map_style(data: object) -> bool:
 def is_in_memory(data: object) -> bool:
     """An array of any library, except those that lie on disk in chunks, as HDF5's and Zarr's do."""
     is_array = hasattr(data, "__array__") or hasattr(data, "__array_interface__")
-    return is_array and not (hasattr(type(data), "chunks") and hasattr(data, "shape"))
+    # Dask and xarray have chunks too, and compute a whole one for each row.
+    is_on_disk = hasattr(type(data), "chunks") and hasattr(data, "shape") and not hasattr(type(data), "compute")
+    return is_array and not is_on_disk
 
 
 def is_group(item: object, path: Path = ()) -> bool:
@@ -41,7 +44,7 @@ def keys_of(group: Any) -> list[Any]:
 def regrouped(group: Any, parts: Iterable[Any]) -> Any:
     if isinstance(group, Mapping):
         return dict(zip(group, parts, strict=True))
-    return getattr(group, "_make", tuple)(parts)
+    return getattr(group, "_make", list if isinstance(group, list) else tuple)(parts)
 
 
 def map_parts(function: Callable[[Any, Path], Any], item: Any, path: Path = ()) -> Any:
@@ -63,7 +66,7 @@ def part_at(item: Any, path: Path) -> Any:
         try:
             if not isinstance(item, Mapping | tuple | list):
                 raise KeyError(key)
-            item = item[key]  # type: ignore[index]
+            item = item[key]
         except (LookupError, TypeError):
             raise ValueError(f"{name_of(path)} is in the first sample or batch, and not in a later one") from None
     return item
@@ -78,6 +81,11 @@ def as_array(part: Any) -> Array:
         part = part.detach().cpu()
         return (part.float() if "bfloat16" in str(part.dtype) else part).numpy()  # type: ignore[no-any-return]
     return np.asarray(part)
+
+
+def copied(sample: Any) -> Any:
+    """A deep copy of one of PyTorch's rows would copy the whole tensor that it is a view of."""
+    return map_parts(lambda part, path: part.clone() if hasattr(part, "clone") else copy.deepcopy(part), sample)
 
 
 def is_numeric(array: Array) -> bool:

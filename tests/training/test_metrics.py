@@ -4,7 +4,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 from gradloom.training import EarlyStopping, Metric
-from support.training_runs import assert_same_bits, train
+from support.training_runs import assert_same_bits, data_of_kind, train
 
 
 @pytest.mark.parametrize("options", [{}, {"physical_batch_size": 3}, {"resident": True}])
@@ -89,3 +89,18 @@ def test_early_stopping_resumes_and_its_checkpoint_holds_both_weights(tmp_path):
 def test_bad_metrics_and_rules_are_refused(options, error, cause):
     with pytest.raises(error, match=cause):
         train(**options())
+
+
+@pytest.mark.parametrize("rule", ["Adam", "Muon"])
+def test_groups_averages_and_the_best_weights_resume_together(tmp_path, rule):
+    def run(**options):
+        ctx, optimizer = gl.Context(threads=1), getattr(gl.optim, rule)(0.1)
+        model, ema = gl.nn.Linear(ctx, 6, 3), gl.optim.EMA(optimizer, 0.8)
+        group = optimizer.add_param_group({"params": [model.bias], "lr": 0.01})
+        options |= data_of_kind("map-style") | {"validation": 0.2, "early_stopping": EarlyStopping(5, "loss", "max")}
+        history = gl.fit(ctx, model, optimizer=optimizer, epochs=3, schedule=lambda step: 0.1 / (step + 1), **options)
+        assert group["lr"] == pytest.approx(0.01 / history[-1].step)
+        return model.state_dict() | {"average": ema[model.weight].numpy()}
+
+    run(checkpoint=tmp_path / "run", steps=4)
+    assert_same_bits(run(checkpoint=tmp_path / "run", resume=True), run())

@@ -155,7 +155,7 @@ def test_batches_from_a_map_style_object_and_from_a_mapped_file(tmp_path):
 
 def test_tuples_of_one_shape_in_a_dataset_stay_one_array_without_a_target():
     pairs, shapes = gl.Dataset(Lazy(zip(X, 2 * X, strict=True))), []
-    for loss in (lambda output: output.mean(), lambda output, y: output.mean()):
+    for loss in (gl.mean, lambda output, y: output.mean()):
         gl.evaluate(gl.Context(threads=1), lambda x: shapes.append(x.shape) or x, pairs, loss=loss)
     assert shapes == [(23, 2, 5), (23, 5)]
 
@@ -251,6 +251,17 @@ def test_augmentation_changes_targets_too_and_only_in_training(kind):
     assert_allclose(weight, pytorch(2 * [(-X, 3 - Y)]), atol=1e-5)
     assert history.validation.accuracy == pytest.approx(np.mean((X @ weight.T).argmax(1) == Y))
     assert len(set(draws)) == len(draws) == 46 and np.array_equal(x, X)
+
+
+def test_augmentation_gets_a_copy_of_a_tensors_row_alone():
+    sizes = set()
+
+    def spoil(sample, rng):
+        sizes.add(sample[0].untyped_storage().nbytes())
+        return sample[0].zero_(), sample[1]
+
+    trained(data := tensors(), augment=spoil)
+    assert sizes == {X[0].nbytes} and np.array_equal(data.tensors[0], X)
 
 
 def test_a_held_out_share_is_not_augmented():

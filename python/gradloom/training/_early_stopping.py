@@ -70,6 +70,8 @@ class Best:
 
     def _score(self, epoch: Epoch | None) -> float | None:
         """Less is better."""
-        rule, metrics = self._rule, epoch and epoch.validation
-        value = metrics and {"loss": metrics.loss, "accuracy": metrics.accuracy, **metrics.custom}.get(rule.monitor)
+        if epoch is None or (metrics := epoch.validation) is None:
+            return None
+        rule = self._rule
+        value = {"loss": metrics.loss, "accuracy": metrics.accuracy, **metrics.custom}.get(rule.monitor)
         return None if value is None else value if (rule.mode or _MODES[rule.monitor]) == "min" else -value

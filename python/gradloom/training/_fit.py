@@ -340,7 +340,7 @@ def _two_sets(data: Any, validation: Any, options: Options, seed: int) -> tuple[
         return data, None if validation is None else as_data("validation", validation, options)
     if validation and not isinstance(data, Dataset):
         raise TypeError("fit: no share of an iterable can be held out, so pass the validation data itself")
-    return data.split(validation, seed) if validation else (data, None)  # type: ignore[no-any-return]
+    return data.split(validation, seed) if validation else (data, None)
 
 
 def _check_repeatable(data: Any, validation: Any, epochs: float) -> None:

@@ -97,7 +97,7 @@ class Roles:
 
 
 def _spread(arguments: list[Any]) -> list[Any]:
-    return list(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple) else arguments
+    return list(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
 
 
 def _chosen_keys(example: Any, inputs: Keys, targets: Keys, loss: Parameters) -> tuple[list[Any], list[Any]]:

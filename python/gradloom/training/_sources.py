@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import mmap
@@ -116,7 +115,7 @@ class Source:
         augment, seed, results = self.options.augment, divmod((self.options.seed or 0) % 2**64, 2**32), []
         assert augment
         for sample, number in zip(samples, numbers, strict=False):
-            results.append(augment(copy.deepcopy(sample), np.random.default_rng([*seed, epoch, *number])))
+            results.append(augment(_samples.copied(sample), np.random.default_rng([*seed, epoch, *number])))
             if results[-1] is None:
                 raise TypeError("augment must return the sample, not None")
         return results
@@ -241,7 +240,7 @@ class Rows(Source):
                 inputs, targets = (0, 1) if is_pair else (None, None)
             elif isinstance(dataset._columns, tuple):
                 targets = ()
-            elif dataset._has_whole_samples and not dataset._is_wrapping and not loss.take(2) and _is_array(example):
+            elif not dataset._is_wrapping and len(loss.required) < 2 and _is_array(example):
                 example = np.empty(0)  # With no target wanted, parts of one shape are one array, as to NumPy.
         self.roles = Roles(example, inputs, targets, Parameters(self.transform or options.model), loss)
 
@@ -399,7 +398,7 @@ def _is_batch(item: Any, options: Options) -> bool:
 
 def _is_array(sample: Any) -> bool:
     try:
-        return not isinstance(sample, Mapping) and _samples.is_numeric(np.asarray(sample))
+        return isinstance(sample, tuple | list) and _samples.is_numeric(np.asarray(sample))
     except ValueError:
         return False
 
@@ -413,7 +412,7 @@ def _bytes_of(part: Any) -> bytes:
 
 
 def _check_first_axes(parts: dict[str, Any]) -> None:
-    counts = {name: len(p) if isinstance(p, Sized) and getattr(p, "ndim", 1) else None for name, p in parts.items()}
+    counts = {name: len(p) if isinstance(p, Sized) and getattr(p, "ndim", True) else None for name, p in parts.items()}
     if len(set(counts.values())) > 1 or not all(counts.values()):
         found = ", ".join(f"{name} has {'no axis' if count is None else count}" for name, count in counts.items())
         raise ValueError(
