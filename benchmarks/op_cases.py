@@ -35,6 +35,7 @@ class Case(NamedTuple):
 MATRIX, ROW, COLUMN = (1024, 1024), (1024,), (1024, 1)
 IMAGES, CHANNELS = (8, 64, 28, 28), (64,)
 HEADS = (4, 8, 128, 64)
+VOLUMES = (2, 16, 16, 32, 32)
 
 
 def _namesakes(name: str, *operands: Any, label: str = "", **options: Any) -> Case:
@@ -45,6 +46,11 @@ def _namesakes(name: str, *operands: Any, label: str = "", **options: Any) -> Ca
     return Case(
         title, operands, functools.partial(getattr(gl, name), **options), functools.partial(theirs, **torch_options)
     )
+
+
+def _einsum(equation: str, *operands: Any) -> Case:
+    ours, theirs = functools.partial(gl.einsum, equation), functools.partial(torch.einsum, equation)
+    return Case(f"einsum {equation}", operands, ours, theirs)
 
 
 def _alike(name: str, function: Callable[..., Any], *operands: Any) -> Case:
@@ -143,4 +149,15 @@ CASES = [
     _namesakes("cross_entropy", MATRIX, Indices(ROW, 1024)),
     _namesakes("cross_entropy", MATRIX, Indices(ROW, 1024), label_smoothing=0.1),
     _namesakes("binary_cross_entropy_with_logits", MATRIX, MATRIX),
+    _namesakes("huber_loss", MATRIX, MATRIX),
+    _namesakes("kl_div", MATRIX, MATRIX, reduction="batchmean"),
+    _namesakes("normalize", MATRIX),
+    _namesakes("cosine_similarity", MATRIX, MATRIX),
+    _namesakes("grid_sample", IMAGES, (8, 28, 28, 2), align_corners=False),
+    _namesakes("conv3d", VOLUMES, (32, 16, 3, 3, 3), padding=1),
+    _namesakes("conv_transpose3d", VOLUMES, (16, 8, 2, 2, 2), stride=2),
+    _namesakes("max_pool3d", VOLUMES, kernel_size=2),
+    _namesakes("avg_pool3d", VOLUMES, kernel_size=2),
+    _einsum("bqhd,bkhd->bhqk", (4, 128, 8, 64), (4, 128, 8, 64)),
+    _einsum("bi,oij,bj->bo", (256, 64), (32, 64, 64), (256, 64)),
 ]

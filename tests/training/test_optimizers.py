@@ -261,6 +261,19 @@ def test_groups_and_averages_resume_to_the_same_bits(tmp_path):
     assert_same_bits(training_runs.train(**options)[0], training_runs.train(averaged=True)[0])
 
 
+def test_a_saved_graph_keeps_a_rule_its_groups_and_the_average(tmp_path):
+    pair, optimizer = Pair(), averaging(Adamax(0.01))
+    pair.ours[0].name, group = "w", optimizer.add_param_group({"params": pair.ours[:1], "lr": 0.1})
+    graph = pair.graph(optimizer)
+    graph.run()
+    graph.save(tmp_path / "step.gguf")
+    loaded = gl.load_graph(other := gl.Context(threads=1), tmp_path / "step.gguf")
+    group["lr"] = 0.25
+    other["optimizer.groups.1.lr"].set(0.25)
+    assert [loaded.run() for _ in range(3)] == [graph.run() for _ in range(3)]
+    np.testing.assert_array_equal(other["w.ema"].numpy(), pair.ctx["w.ema"].numpy())
+
+
 def test_a_checkpoint_keeps_what_a_callback_did_to_a_group(tmp_path):
     def run(callbacks, **options):
         optimizer = gl.optim.Lion()

@@ -251,7 +251,7 @@ class Tensor:
         return call(index, self, [part._handle if isinstance(part, Tensor) else part for part in parts])
 
     def __setitem__(self, key: object, value: object) -> None:
-        raise TypeError("a tensor cannot be changed in part: use gl.where or gl.scatter_add, or set() on a leaf")
+        raise TypeError("a tensor cannot be changed in part: use gl.where or gl.scatter, or set() on a leaf")
 
     def __len__(self) -> int:
         if not self.shape:
@@ -631,6 +631,20 @@ class Context:
     def random(self, shape: IntOrInts) -> Tensor:
         """Uniform float32 numbers in [0, 1), drawn anew on every run of a graph."""
         return self._wrap(_core.random_uniform(self._handle, ints(shape)))
+
+    @blames_arguments
+    def normal(self, shape: IntOrInts) -> Tensor:
+        """Standard normal float32 numbers, drawn anew on every run of a graph."""
+        radius = elementwise("sqrt", elementwise("log1p", -self.random(shape)) * -2)
+        return radius * elementwise("cos", self.random(shape) * math.tau)
+
+    @blames_arguments
+    def eye(self, n_rows: int, n_cols: int | None = None, k: int = 0, dtype: DTypeLike = "float32") -> Tensor:
+        """Ones on the `k`-th diagonal, and zeros elsewhere."""
+        rows, columns = _core.integer(n_rows), _core.integer(n_rows if n_cols is None else n_cols)
+        if min(rows, columns) < 0:
+            raise ValueError(f"eye: a matrix cannot have {rows} rows and {columns} columns")
+        return (self.arange(columns) - self.arange(rows)[:, None] == _core.integer(k)).astype(dtype)
 
     @blames_arguments
     def graph(self, *outputs: Tensor) -> Graph:

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from .. import _core
 from .._arrays import IntOrInts, dtype_name, ints
 from .._frontend.objects import Axes, Tensor, TensorLike, beside, call, handle_of, operands, with_indices
+from ._checks import as_indices, checked_axis
+from .elementwise import where
+from .reductions import argsort
 
 
 def reshape(x: Tensor, shape: IntOrInts) -> Tensor:
@@ -51,6 +54,19 @@ def broadcast_to(x: Tensor, shape: IntOrInts) -> Tensor:
 
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     return call(_core.flip, x, axis)
+
+
+def roll(x: Tensor, shift: IntOrInts, axis: Axes = None) -> Tensor:
+    """Moves elements on by `shift`, and those that pass the end to the start. Without an axis, as if `x` were flat."""
+    if axis is None:
+        return roll(flatten(x), shift, 0).reshape(x.shape)
+    shape, shifts, axes = handle_of(x).shape, ints(shift), ints(axis)
+    if len(shifts) not in (1, len(axes)):
+        raise ValueError(f"roll: needs one shift, or one for each axis, and got {shift} for the axes {axis}")
+    for step, given in zip(itertools.cycle(shifts), axes):
+        if (size := shape[checked_axis("roll", x, given)]) and step % size:
+            x = concat(split(x, [-step % size], given)[::-1], given)
+    return x
 
 
 def tile(x: Tensor, repetitions: IntOrInts) -> Tensor:
@@ -122,6 +138,29 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
 def scatter_add(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int = 0) -> Tensor:
     """`x`, plus each update at the place that `take_along_axis` would read. Repeated indices add up."""
     return call(_core.scatter_add, x, with_indices(x, indices)[1], beside(x, updates), axis)
+
+
+def scatter(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int = 0) -> Tensor:
+    """`x` with each update at the place that `take_along_axis` would read. Of repeated indices, the last wins."""
+    places, values = as_indices("scatter", "indices", with_indices(x, indices)[1]), operands(x, updates)[1]
+    size = x.shape[axis := checked_axis("scatter", x, axis)]
+    shape = (*x.shape[:axis], places.shape[axis] if places.ndim == x.ndim else 0, *x.shape[axis + 1 :])
+    sizes = (pair for given in (places, values) for pair in zip(given.shape[::-1], shape[::-1], strict=False))
+    if places.ndim != x.ndim or values.ndim > x.ndim or any(own not in (1, wanted) for own, wanted in sizes):
+        raise ValueError(
+            f"scatter: the indices {places._handle} and updates {values._handle} do not fit {x._handle} "
+            f"along axis {axis}"
+        )
+    if not shape[axis]:
+        return x
+    # Each place learns which update it gets, counted from 1. A stable sort puts that last among those of its index.
+    places = moveaxis(where((places < 0) & (places >= -size), places + size, places), axis, -1)
+    order = argsort(places)
+    places = take_along_axis(places, order)
+    is_last = places != pad(places[..., 1:], [*[(0, 0)] * (x.ndim - 1), (0, 1)], constant_values=-1)
+    nobody = x.context.zeros((*places.shape[:-1], size), "int64")
+    winners = moveaxis(scatter_add(nobody, places, where(is_last, order + 1, 0), -1), -1, axis)
+    return where(winners > 0, take_along_axis(broadcast_to(values.astype(x.dtype), shape), winners - 1, axis), x)
 
 
 def update_slice(x: Tensor, update: TensorLike, start: TensorLike, axis: int = 0) -> Tensor:

@@ -112,7 +112,8 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """The modes are "nearest", "nearest-exact", "linear" and "bilinear"."""
+    """The modes are "nearest", "nearest-exact", "linear", "bilinear" and "trilinear"."""
+    mode = "linear" if mode == "trilinear" else mode
     factors = [] if scale_factor is None else np.ravel(scale_factor).tolist()
     if not all(isinstance(factor, int | float) for factor in factors):
         _core.refuse(scale_factor, "a number or a sequence of numbers")

@@ -6,8 +6,10 @@ from ._attention import MultiheadAttention as MultiheadAttention
 from ._linear import (
     Conv1d as Conv1d,
     Conv2d as Conv2d,
+    Conv3d as Conv3d,
     ConvTranspose1d as ConvTranspose1d,
     ConvTranspose2d as ConvTranspose2d,
+    ConvTranspose3d as ConvTranspose3d,
     Embedding as Embedding,
     Linear as Linear,
 )
@@ -16,6 +18,7 @@ from ._module import Module as Module, ModuleList as ModuleList, Sequential as S
 from ._norms import (
     BatchNorm1d as BatchNorm1d,
     BatchNorm2d as BatchNorm2d,
+    BatchNorm3d as BatchNorm3d,
     GroupNorm as GroupNorm,
     LayerNorm as LayerNorm,
     RMSNorm as RMSNorm,
@@ -26,8 +29,10 @@ from ._stateless import (
     GELU as GELU,
     AdaptiveAvgPool1d as AdaptiveAvgPool1d,
     AdaptiveAvgPool2d as AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d as AdaptiveAvgPool3d,
     AvgPool1d as AvgPool1d,
     AvgPool2d as AvgPool2d,
+    AvgPool3d as AvgPool3d,
     Dropout as Dropout,
     Flatten as Flatten,
     Identity as Identity,
@@ -36,6 +41,7 @@ from ._stateless import (
     LogSoftmax as LogSoftmax,
     MaxPool1d as MaxPool1d,
     MaxPool2d as MaxPool2d,
+    MaxPool3d as MaxPool3d,
     ReLU as ReLU,
     ReLU6 as ReLU6,
     Sigmoid as Sigmoid,

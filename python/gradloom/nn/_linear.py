@@ -7,7 +7,7 @@ import math
 from .. import init
 from .._arrays import IntOrInts, ints
 from .._frontend import Context, Tensor, TensorLike
-from .._ops import neural, shapes, windows
+from .._ops import neural, shapes, volumes, windows
 from .._ops.windows import Padding
 from ._module import OwningModule, frozen_leaf
 from ._parameters import uniform, zeros
@@ -91,7 +91,7 @@ class _Convolution(OwningModule):
         self.bias = uniform(ctx, out_channels, fan_in) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
-        convolve = windows.conv1d if self._rank == 1 else windows.conv2d
+        convolve = (windows.conv1d, windows.conv2d, volumes.conv3d)[self._rank - 1]
         return convolve(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
@@ -115,7 +115,7 @@ class _TransposedConvolution(_Convolution):
         self.output_padding = output_padding
 
     def forward(self, input: TensorLike) -> Tensor:
-        convolve = windows.conv_transpose1d if self._rank == 1 else windows.conv_transpose2d
+        convolve = (windows.conv_transpose1d, windows.conv_transpose2d, volumes.conv_transpose3d)[self._rank - 1]
         return convolve(
             input, self.weight, self.bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation
         )
@@ -129,9 +129,17 @@ class Conv2d(_Convolution):
     _rank = 2
 
 
+class Conv3d(_Convolution):
+    _rank = 3
+
+
 class ConvTranspose1d(_TransposedConvolution):
     _rank = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
     _rank = 2
+
+
+class ConvTranspose3d(_TransposedConvolution):
+    _rank = 3

@@ -53,6 +53,10 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    _ranks = (5,)
+
+
 class LayerNorm(OwningModule):
     def __init__(
         self,

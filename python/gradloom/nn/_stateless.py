@@ -120,10 +120,16 @@ class MaxPool1d(_MaxPool, op=ops.max_pool1d): ...
 class MaxPool2d(_MaxPool, op=ops.max_pool2d): ...
 
 
+class MaxPool3d(_MaxPool, op=ops.max_pool3d): ...
+
+
 class AvgPool1d(_AvgPool, op=ops.avg_pool1d): ...
 
 
 class AvgPool2d(_AvgPool, op=ops.avg_pool2d): ...
+
+
+class AvgPool3d(_AvgPool, op=ops.avg_pool3d): ...
 
 
 class AdaptiveAvgPool1d(_Stateless, op=ops.adaptive_avg_pool1d):
@@ -131,6 +137,10 @@ class AdaptiveAvgPool1d(_Stateless, op=ops.adaptive_avg_pool1d):
 
 
 class AdaptiveAvgPool2d(_Stateless, op=ops.adaptive_avg_pool2d):
+    output_size: IntOrInts
+
+
+class AdaptiveAvgPool3d(_Stateless, op=ops.adaptive_avg_pool3d):
     output_size: IntOrInts
 
 

@@ -6,13 +6,13 @@
 
 import gradloom as gl
 
-from . import elementwise, limits, neural, reductions, shapes, special_values, windows
+from . import composites, elementwise, limits, neural, reductions, shapes, special_values, windows
 from .case import Case
 from .harness import HALF_DTYPES, LAYOUTS, assert_close, assert_same, run_case, run_torch
 
 CASES: list[Case] = [
     case
-    for family in (elementwise, special_values, limits, reductions, shapes, neural, windows)
+    for family in (elementwise, special_values, limits, reductions, shapes, neural, windows, composites)
     for case in family.cases()
 ]
 # The names of the ops that gradloom exports.

@@ -10,6 +10,7 @@ import numpy as np
 from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
+from ..._ops.resampling import _cubic, _sampled
 from .._program import Node
 from .._values import is_float
 from .registry import Call, Ints, Wide, axis_of, converts
@@ -124,11 +125,6 @@ def _picked(x: Tensor, picks: Array, axis: int) -> Tensor:
     return gl.take(x, picks, axis)
 
 
-def _cubic(distance: Any, a: float, where: Any) -> Any:
-    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, (((distance - 5) * distance + 8) * distance - 4) * a
-    return where(distance <= 1, near, where(distance < 2, far, 0))
-
-
 def _filter(positions: Array, is_cubic: bool, a: float, sharpness: float) -> tuple[Array, Array]:
     """The indices and weights of each tap at each position. A sharpness below 1 widens the filter."""
     reach = math.ceil((2 if is_cubic else 1) / sharpness)
@@ -153,45 +149,8 @@ def affine_grid(theta: Wide, size: Ints, *, align_corners: int = 0) -> Tensor:
 def grid_sample(
     x: Wide, grid: Tensor, *, align_corners: int = 0, mode: Sampling = "linear", padding_mode: Outside = "zeros"
 ) -> Tensor:
-    sizes, points = x.shape[2:], gl.flatten(grid.astype("float32"), 1, -2)
-    if grid.shape[-1] != len(sizes):
-        raise ValueError(f"a grid of shape {grid.shape} does not fit shape {x.shape}")
-    margin = 0 if align_corners else 0.5
-    positions = [(points[..., -1 - axis] + 1) * ((size - 1) / 2 + margin) - margin for axis, size in enumerate(sizes)]
-    return sampled(x, positions, mode, padding_mode, margin).reshape(x.shape[:2], grid.shape[1:-1])
-
-
-def sampled(
-    x: Tensor, positions: list[Tensor], mode: str = "linear", padding_mode: str = "zeros", margin: float = 0
-) -> Tensor:
-    """(batch, channels, points) from a (batch, points) tensor of positions, in pixels, per spatial axis."""
-    sizes, is_cubic, per_axis = x.shape[2:], mode.endswith("cubic"), []
-    for size, position in zip(sizes, (along_axis[:, None] for along_axis in positions), strict=True):
-        if not is_cubic:
-            position = _brought_inside(position, size, margin, padding_mode)
-        if mode == "nearest":
-            taps = [(gl.round(position), gl.ones_like(position, x.dtype))]
-        else:
-            near = [gl.floor(position) + offset for offset in ((-1, 0, 1, 2) if is_cubic else (0, 1))]
-            part = position - gl.floor(position)
-            weights = [_cubic(abs(tap - position), -0.75, gl.where) for tap in near] if is_cubic else [1 - part, part]
-            taps = [(_brought_inside(tap, size, margin, padding_mode), w) for tap, w in zip(near, weights, strict=True)]
-        per_axis.append([(gl.clip(tap.astype("int64"), 0, size - 1), (tap >= 0) & (tap < size), w) for tap, w in taps])
-    terms = []
-    for corner in itertools.product(*per_axis):
-        flat, inside, weight = corner[0]
-        for size, (index, is_inside, factor) in zip(sizes[1:], corner[1:], strict=True):
-            flat, inside, weight = flat * size + index, inside & is_inside, weight * factor
-        terms.append(gl.where(inside, gl.take_along_axis(gl.flatten(x, 2), flat, 2) * weight, 0))
-    return sum(terms[1:], terms[0])
-
-
-def _brought_inside(position: Tensor, size: int, margin: float, padding_mode: str) -> Tensor:
-    width = size - 1 + 2 * margin
-    if padding_mode == "reflection" and width:
-        reflected = width - abs((position + margin) % (2 * width) - width) - margin
-        position = gl.where((position < 0) | (position > size - 1), reflected, position)  # Others are not rounded.
-    return position if padding_mode == "zeros" else gl.clip(position, 0, size - 1)
+    kind = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    return gl.grid_sample(x, grid, kind, padding_mode, bool(align_corners))
 
 
 def _roi_align_problem(node: Node) -> str | None:
@@ -253,7 +212,7 @@ def deformable_conv(
     for axis, slide in enumerate(window.slides(sizes, kernel)):
         regular = slide.places(counts[axis])[np.indices(counts)[axis].ravel(), np.indices(kernel)[axis].reshape(-1, 1)]
         positions.append(gl.flatten(shifts[:, :, axis] + regular.astype(np.float32), 1))
-    patches = sampled(x.reshape(sets, -1, sizes), positions)
+    patches = _sampled(x.reshape(sets, -1, sizes), positions)
     if mask is not None:
         patches = patches * mask.reshape(sets, 1, taps * area)
     y = weight.reshape(group, len(weight) // group, -1) @ patches.reshape(len(x), group, -1, area)

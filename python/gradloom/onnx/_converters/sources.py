@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
 from .._values import MAX_FOLDED_SIZE, Value, chosen_dtype, is_float
@@ -31,8 +30,8 @@ def count_up(call: Call, start: Array, limit: Array, delta: Array) -> Value:
 
 @converts("EyeLike")
 def eye_like(call: Call, x: Value, *, dtype: int = 0, k: int = 0) -> Tensor:
-    rows, columns = map(call.context.arange, x.shape)
-    return (columns - rows[:, None] == k).astype(chosen_dtype(dtype, x.dtype))
+    rows, columns = x.shape
+    return call.context.eye(rows, columns, k, chosen_dtype(dtype, x.dtype))
 
 
 @converts("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -47,11 +46,12 @@ def random(
     mean: float = 0.0,
     scale: float = 1.0,
 ) -> Tensor:
-    draws = call.context.random(shape if like is None else like.shape)
+    draw = call.context.normal if "Normal" in call.node.op else call.context.random
+    draws = draw(shape if like is None else like.shape)
     if call.node.op == "Bernoulli" and like is not None:
         draws = draws < call.tensor(like)
     elif "Normal" in call.node.op:
-        draws = gl.sqrt(gl.log1p(-draws) * -2) * gl.cos(call.context.random(draws.shape) * math.tau) * scale + mean
+        draws = draws * scale + mean
     else:
         draws = draws * (high - low) + low
     return draws.astype(chosen_dtype(dtype, draws.dtype if like is None else like.dtype))

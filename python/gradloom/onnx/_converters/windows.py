@@ -1,4 +1,4 @@
-"""Convolution and pooling. Three spatial axes are built from gradloom's two."""
+"""Convolution and pooling, with any number of spatial axes."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import numpy as np
 from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Tensor
+from ..._ops.volumes import _convolved, _spread
 from .._program import Node
 from .indexing import scatter_rows
 from .reductions import norm
@@ -64,37 +65,10 @@ class Window(NamedTuple):
         return (total // 2, total - total // 2) if self.auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, slides: list[Slide], groups: int) -> Tensor:
-    if len(slides) <= 2:
-        _, strides, dilations, padding = zip(*slides, strict=True)
-        return (gl.conv1d, gl.conv2d)[len(slides) - 1](x, weight, bias, strides, padding, dilations, groups)
-    # The first spatial axis joins the batch, and its taps join each channel.
-    first = slides[0]
-    padded = gl.pad(x, [(0, 0), (0, 0), first.padding, *[(0, 0)] * (x.ndim - 3)])
-    places = first.places((padded.shape[2] - first.span) // first.stride + 1) + first.padding[0]
-    taps = gl.moveaxis(gl.take(padded, places, 2), 2, 1)
-    y = _convolve(gl.flatten(gl.flatten(taps, 2, 3), 0, 1), gl.flatten(weight, 1, 2), bias, slides[1:], groups)
-    return gl.moveaxis(y.reshape(taps.shape[:2], y.shape[1:]), 1, 2)
-
-
 @converts("Conv")
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, window: Window) -> Tensor:
-    return _convolve(x, weight, bias, window.slides(x.shape[2:], weight.shape[2:]), window.group)
-
-
-def _spread(x: Tensor, weight: Tensor, slides: list[Slide], groups: int) -> Tensor:
-    if len(slides) <= 2:
-        _, strides, dilations, padding = zip(*slides, strict=True)
-        function = (gl.conv_transpose1d, gl.conv_transpose2d)[len(slides) - 1]
-        return function(x, weight, None, strides, padding, 0, groups, dilations)
-    # The first spatial axis joins the batch, and each of its taps gives channels of its own, which are then added up.
-    first, depth = slides[0], x.shape[2]
-    y = _spread(gl.flatten(gl.moveaxis(x, 2, 1), 0, 1), gl.flatten(weight, 1, 2), slides[1:], groups)
-    taps = gl.flatten(gl.moveaxis(y.reshape(len(x), depth, -1, first.kernel, y.shape[2:]), 1, 2), 2, 3)
-    places, extent = first.places(depth) + first.padding[0], (depth - 1) * first.stride + first.span
-    zeros = x.context.zeros((*taps.shape[:2], extent, *taps.shape[3:]), y.dtype)
-    total = gl.scatter_add(zeros, places.reshape(1, 1, -1, *[1] * (x.ndim - 3)), taps, 2)
-    return total[:, :, first.padding[0] : extent - first.padding[1]]
+    _, strides, dilations, padding = map(list, zip(*window.slides(x.shape[2:], weight.shape[2:]), strict=True))
+    return (gl.conv1d if x.ndim == 3 else _convolved)(x, weight, bias, strides, padding, dilations, window.group)
 
 
 @converts("ConvTranspose")
@@ -110,7 +84,11 @@ def conv_transpose(
             before, after = window.halves(total) if total >= 0 else (0, total)
         slides[axis] = slide._replace(padding=(before, max(after - extra, 0)))
         added.append((0, max(extra - after, 0)))
-    y = gl.pad(_spread(x, w, slides, window.group), added)
+    _, strides, dilations, padding = map(list, zip(*slides, strict=True))
+    if x.ndim == 3:
+        y = gl.pad(gl.conv_transpose1d(x, w, None, strides, padding, 0, window.group, dilations), added)
+    else:
+        y = gl.pad(_spread(x, w, strides, padding, [0] * len(slides), window.group, dilations), added)
     return y if b is None else y + b.reshape(-1, [1] * len(slides))
 
 
