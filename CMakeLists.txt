@@ -20,7 +20,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Integer tensors wrap on overflow, as in NumPy.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fwrapv $<$<BOOL:${GRADLOOM_WERROR}>:-Werror>)
 
+if(EMSCRIPTEN)
+  set(CMAKE_CXX_FLAGS_RELEASE "-Oz -DNDEBUG")
+  set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+  add_compile_options(-msimd128 -fwasm-exceptions)
+  add_link_options(-fwasm-exceptions)
+endif()
+
 if(GRADLOOM_TESTS)
   enable_testing()
 endif()
 add_subdirectory(cpp)
+if(EMSCRIPTEN)
+  add_subdirectory(javascript)
+endif()

@@ -99,7 +99,7 @@ doctest:
 	tools/find_doctest.sh build/doctest
 
 clean:
-	rm -rf build $(VENV) .venv-run .venv-floors .venv-llama
+	rm -rf build $(VENV) .venv-run .venv-floors .venv-llama .venv-wasm
 
 .venv-run/installed: $(PACKAGE_FILES)
 	$(PYTHON) -m venv .venv-run
@@ -147,3 +147,4 @@ $(VENV)/installed: $(VENV)/test $(PACKAGE_FILES)
 include make/compatibility.mk
 include make/cross.mk
 include make/fuzz.mk
+include make/web.mk

@@ -14,7 +14,7 @@ from pathlib import Path
 
 MAX_WHEEL_BYTES = 5_000_000
 TYPE_FILES = ("gradloom/py.typed", "gradloom/_core.pyi")
-COMMANDS = ("gradloom", "mnist-train", "mnist-eval", "cifar10-train", "char-rnn", "unet-train", "resnet50")
+COMMANDS = ("gradloom", "mnist-train", "mnist-eval", "mnist-web", "cifar10-train", "char-rnn", "unet-train", "resnet50")
 
 
 def check_wheel(wheel: Path) -> None:

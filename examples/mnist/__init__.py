@@ -1,1 +1,1 @@
-"""ggml's MNIST example: the commands mnist-train and mnist-eval."""
+"""ggml's MNIST example: the commands mnist-train, mnist-eval and mnist-web."""

@@ -31,8 +31,8 @@ class SavedNetwork:
         logits = [y for y in graph.outputs if y.ndim == 2 and y.shape[1] == CLASSES and len(y)]
         if len(logits) != 1:
             raise ValueError(f"{path}: not an MNIST model: {len(logits)} outputs have the shape (N, {CLASSES})")
-        self._graph, self._batch_size = ctx.graph(*logits).freeze(), len(logits[0])
-        inputs = self._graph.inputs
+        self.graph, self._batch_size = ctx.graph(*logits).freeze(), len(logits[0])
+        inputs = self.graph.inputs
         if [x.size for x in inputs] != [self._batch_size * SIDE * SIDE]:
             raise ValueError(f"{path}: not an MNIST model: its logits come from the shapes {[x.shape for x in inputs]}")
         self._images = inputs[0]
@@ -43,5 +43,5 @@ class SavedNetwork:
         for start in range(0, len(images), self._batch_size):
             batch = images[start : start + self._batch_size]
             self._images.set(batch if self._images.dtype.kind in "iu" else batch / np.float32(255), offset=0)
-            parts.append(self._graph.run()[: len(batch)])
+            parts.append(self.graph.run()[: len(batch)])
         return np.concatenate(parts, dtype=np.float32)

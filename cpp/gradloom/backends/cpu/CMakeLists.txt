@@ -10,6 +10,7 @@ function(gradloom_add_isa name sources bytes)
   target_compile_options(gradloom_${name} PRIVATE
     -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -Wno-psabi
     $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-ter -fno-tree-loop-distribute-patterns>
+    $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-missing-braces -Wno-bitwise-conditional-parentheses -Wno-unknown-pragmas>
     # Registers allocated loop by loop leave moves and spills among a tile's sums.
     $<$<CXX_COMPILER_ID:GNU>:-fira-region=one> ${ARGN})
   if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND bytes GREATER 16)

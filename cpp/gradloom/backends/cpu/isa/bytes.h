@@ -24,6 +24,8 @@ using Native = __m512i;
 using Native = __m256i;
 #elif defined(__SSE2__)
 using Native = __m128i;
+#elif defined(WITH_WASM)
+using Native = v128_t;
 #else
 using Native = int8x16_t;
 #endif
@@ -90,6 +92,8 @@ INLINE IntVec look_up(IntVec table, IntVec indices) {
   return as<IntVec>(INTRINSIC(shuffle_epi8)(native(table), native(indices)));
 #elif defined(__aarch64__)
   return as<IntVec>(vqtbl1q_s8(native(table), as<uint8x16_t>(indices)));
+#elif defined(WITH_WASM)
+  return wasm_i8x16_swizzle(table, indices);
 #else
   ByteVec picked;
   for (int i = 0; i < 16; ++i) picked[i] = as<ByteVec>(table)[as<ByteVec>(indices)[i]];
@@ -148,6 +152,8 @@ INLINE IntVec narrowed_to_bytes(IntVec a, IntVec b, IntVec c, IntVec d) {
 #elif defined(__aarch64__)
   const auto shorts = [](IntVec x, IntVec y) INLINED { return vuzp1q_s16(as<int16x8_t>(x), as<int16x8_t>(y)); };
   return as<IntVec>(vuzp1q_s8(as<int8x16_t>(shorts(a, b)), as<int8x16_t>(shorts(c, d))));
+#elif defined(WITH_WASM)
+  return wasm_i8x16_narrow_i16x8(wasm_i16x8_narrow_i32x4(a, b), wasm_i16x8_narrow_i32x4(c, d));
 #else
   return as<IntVec>(_mm_packs_epi16(_mm_packs_epi32(native(a), native(b)), _mm_packs_epi32(native(c), native(d))));
 #endif
@@ -223,6 +229,10 @@ struct Products {
 #elif defined(__aarch64__)
     const int16x8_t low = vmull_s8(vget_low_s8(native(codes)), vget_low_s8(native(x)));
     return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(native(codes), native(x))));
+#elif defined(WITH_WASM)
+    const auto odd = [](IntVec v) INLINED { return wasm_i16x8_shr(v, 8); };
+    const auto even = [](IntVec v) INLINED { return wasm_i16x8_shr(wasm_i16x8_shl(v, 8), 8); };
+    return sums + wasm_i32x4_dot_i16x8(even(codes), even(x)) + wasm_i32x4_dot_i16x8(odd(codes), odd(x));
 #else
     const auto odd = [](IntVec v) INLINED { return _mm_srai_epi16(native(v), 8); };
     const auto even = [](IntVec v) INLINED { return _mm_srai_epi16(_mm_slli_epi16(native(v), 8), 8); };

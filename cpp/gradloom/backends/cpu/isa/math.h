@@ -33,6 +33,9 @@ INLINE Vec at_most(Vec x, Vec high) { return _mm512_maskz_min_ps(0xffff, high, x
 #elif defined(WITH_AVX2)
 INLINE Vec at_least(Vec x, Vec low) { return _mm256_max_ps(low, x); }
 INLINE Vec at_most(Vec x, Vec high) { return _mm256_min_ps(high, x); }
+#elif defined(WITH_WASM)
+INLINE Vec at_least(Vec x, Vec low) { return from_bits(wasm_f32x4_pmax(bits_of(x), bits_of(low))); }
+INLINE Vec at_most(Vec x, Vec high) { return from_bits(wasm_f32x4_pmin(bits_of(x), bits_of(high))); }
 #else
 INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
@@ -53,6 +56,8 @@ INLINE Vec square_root(Vec x) {
   return _mm_sqrt_ps(x);
 #elif GRADLOOM_VECTOR_BYTES == 16 && defined(__aarch64__)
   return vsqrtq_f32(x);
+#elif defined(WITH_WASM)
+  return from_bits(wasm_f32x4_sqrt(bits_of(x)));
 #else
   for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
@@ -66,6 +71,9 @@ INLINE Vec rounded_down(Vec x) { return _mm512_maskz_roundscale_ps(0xffff, x, _M
 #elif defined(WITH_AVX2)
 INLINE Vec nearest(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Vec rounded_down(Vec x) { return _mm256_floor_ps(x); }
+#elif defined(WITH_WASM)
+INLINE Vec nearest(Vec x) { return from_bits(wasm_f32x4_nearest(bits_of(x))); }
+INLINE Vec rounded_down(Vec x) { return from_bits(wasm_f32x4_floor(bits_of(x))); }
 #else
 INLINE Vec nearest(Vec x) { return magnitude(x) < 0x1p23f ? times_sign_of(magnitude(x) + 0x1p23f - 0x1p23f, x) : x; }
 INLINE Vec rounded_down(Vec x) { return nearest(x) > x ? nearest(x) - 1 : nearest(x); }

@@ -10,6 +10,10 @@ namespace {
 #if GRADLOOM_VECTOR_BYTES == 64 || defined(__aarch64__)
 constexpr int kTileVectors = 4;
 constexpr int kMRs[kMaxTileVectors] = {8, 8, kWidth == 4 ? 7 : 8, kWidth == 4 ? 5 : 6};
+#elif defined(WITH_WASM)
+// On x86, V8 keeps one of the 16 registers to itself, and a product needs another until it is added.
+constexpr int kTileVectors = 3;
+constexpr int kMRs[kMaxTileVectors] = {6, 5, 3, 0};
 #else
 constexpr int kTileVectors = 3;
 constexpr int kMRs[kMaxTileVectors] = {8, 6, 4, 0};
@@ -21,6 +25,10 @@ INLINE void add_product(Vec& sum, Vec a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif defined(WITH_AVX2)
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(WITH_WASM)
+  // V8 keeps the order that it is given, and LLVM would finish one sum before it starts on the next.
+  sum += a * b;
+  asm volatile("" : "+r"(sum) : : "memory");
 #else
   sum += a * b;
 #endif

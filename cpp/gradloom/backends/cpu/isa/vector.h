@@ -8,6 +8,8 @@
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__wasm_simd128__)
+#include <wasm_simd128.h>
 #endif
 
 #include <type_traits>
@@ -23,6 +25,8 @@
 #define WITH_AVX512
 #elif GRADLOOM_VECTOR_BYTES == 32 && defined(__AVX2__)
 #define WITH_AVX2
+#elif GRADLOOM_VECTOR_BYTES == 16 && defined(__wasm_simd128__)
+#define WITH_WASM
 #endif
 
 namespace gradloom::cpu {
@@ -69,6 +73,19 @@ INLINE void store(float* to, Vec v, int64_t count) {
     _mm_storeu_ps(to, _mm256_castps256_ps128(v));
   else
     _mm256_maskstore_ps(to, reinterpret_cast<__m256i>(first_lanes(count)), v);
+}
+#elif defined(WITH_WASM)
+// Inline, as a call spills every vector register.
+INLINE Vec load(const float* from, int64_t count) {
+  if (count == kWidth) return load(from);
+  if (count < 2) return count ? reinterpret_cast<Vec>(wasm_v128_load32_zero(from)) : Vec{};
+  const v128_t pair = wasm_v128_load64_zero(from);
+  return reinterpret_cast<Vec>(count == 2 ? pair : wasm_v128_load32_lane(from + 2, pair, 2));
+}
+INLINE void store(float* to, Vec v, int64_t count) {
+  if (count == kWidth) return store(to, v);
+  if (count & 2) wasm_v128_store64_lane(to, bits_of(v), 0);
+  if (count & 1) to[count - 1] = count == 1 ? v[0] : v[2];
 }
 #else
 [[gnu::noinline]] Vec load(const float* from, int64_t count) {
@@ -219,6 +236,8 @@ INLINE float sum_lanes(Vec v) {
 INLINE bool any_lane(IntVec mask) {
 #if defined(WITH_AVX2)
   return _mm256_movemask_ps(from_bits(mask));
+#elif defined(WITH_WASM)
+  return wasm_v128_any_true(mask);
 #else
   return fold_lanes(mask, [](IntVec a, IntVec b) INLINED { return a | b; });
 #endif
@@ -240,6 +259,8 @@ INLINE uint32_t lane_bits(IntVec mask) {
   return _mm512_movepi32_mask(reinterpret_cast<__m512i>(mask));
 #elif defined(WITH_AVX2)
   return _mm256_movemask_ps(from_bits(mask));
+#elif defined(WITH_WASM)
+  return wasm_i32x4_bitmask(mask);
 #else
   return fold_lanes(mask & (1 << lane_numbers(Lanes())), [](IntVec a, IntVec b) INLINED { return a | b; });
 #endif

@@ -54,7 +54,8 @@ class PoolingJob final : public Job {
     const auto taps = static_cast<double>(std::min(window.kernel[0] * window.kernel[1], images[2] * images[3]));
     tasks_ = task_count(setting, 0.25 * taps * static_cast<double>(element_count(pooled)));
     // An image is shared among threads only where no two windows write the same element.
-    pieces_ = is_gradient_ && !tiles_exactly ? 1 : std::min(batch_ % tasks_ == 0 ? 1 : tasks_, std::ssize(groups_));
+    pieces_ =
+        is_gradient_ && !tiles_exactly ? 1 : std::min<int64_t>(batch_ % tasks_ == 0 ? 1 : tasks_, std::ssize(groups_));
   }
 
   void run(const Frame& frame) const override {
