@@ -110,6 +110,10 @@ class Compiled:
         outputs = entry.graph.run(dict(zip(entry.inputs, arrays, strict=True)))
         return _filled(entry.result, [outputs] if entry.output_count == 1 else outputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as that in a copy of a module, builds graphs of its own."""
+        return Compiled, (self._function, self._context, self._optimizer, self._entries._limit)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 

@@ -77,3 +77,13 @@ def test_a_tensor_that_follows_a_parameter_is_refused(duplicate):
     layer.transposed = layer.weight.T
     with pytest.raises(TypeError, match="state_dict"):
         duplicate(layer)
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_a_compiled_method_goes_with_the_copy(duplicate):
+    layer = gl.nn.Linear(gl.Context(threads=1), 32, 3)
+    layer.predict = gl.compile(layer.forward)
+    before, twin = layer.predict(X), duplicate(layer)
+    twin.bias.set(twin.bias.numpy() + 1)
+    np.testing.assert_allclose(twin.predict(X), before + 1, atol=1e-6)
+    np.testing.assert_array_equal(layer.predict(X), before)
