@@ -112,7 +112,7 @@ def test_lora_leaves_the_output_layer_out_and_generation_follows_it():
 
 def test_the_commands_apply_and_merge_an_adapter(folder, capsys):
     theirs = with_peft("llama", "theirs")
-    for base in (write_gguf("base.gguf", reference("llama")), write_folder(folder / "base", reference("llama"))):
+    for base in (write_folder(folder / "base", reference("llama")), write_gguf("base.gguf", reference("llama"))):
         assert main(["convert", str(base), "merged.gguf", "--adapter", "theirs"]) == 0
         assert_logits(load("merged.gguf"), theirs)
 

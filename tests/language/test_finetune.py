@@ -124,8 +124,10 @@ def test_ranks_share_each_step():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_bounds_the_whole_process():
-    write_gguf("base.gguf", reference("llama", num_hidden_layers=4, intermediate_size=2048))
-    Path("data.jsonl").write_text(('{"text": "%s"}\n' % ("abc" * 100)) * 8)
+    write_gguf(
+        "base.gguf", reference("llama", num_hidden_layers=8, intermediate_size=1024, max_position_embeddings=2048)
+    )
+    Path("data.jsonl").write_text(('{"text": "%s"}\n' % ("abc" * 500)) * 2)
     script = "import sys; from gradloom._cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
 
     def run(*options):
@@ -136,7 +138,7 @@ def test_memory_bounds_the_whole_process():
             *COMMAND,
             "-o",
             "out.gguf",
-            "--batch-size=4",
+            "--batch-size=1",
             "--max-steps=1",
             *options,
         ]

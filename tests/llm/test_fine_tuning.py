@@ -65,6 +65,7 @@ def test_llama_cpp_with_our_file_computes_what_peft_does(name, tmp_path, monkeyp
     gl.llm.load(gl.Context(), write_folder(tmp_path / "base", reference(name)), "peft").save_adapter("adapter.gguf")
     exact = ["--lora", "adapter.gguf", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     tokens, found = predictions(write_gguf("base.gguf", reference(name)), topics["assert"][:150], 32, *exact)
+    tokens[:, 0] = 0  # It reads each chunk with BOS in the first place.
     expected = torch.tensor(logits_of(theirs, tokens.astype(np.int64))).log_softmax(-1)[:, 16:-1]
     np.testing.assert_allclose(found, expected, atol=0.01)
 
