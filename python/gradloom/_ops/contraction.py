@@ -110,7 +110,7 @@ def _order(terms: list[_Term], kept: list[str]) -> list[tuple[int, ...]]:
         part for x, labels in terms for part in (np.broadcast_to(False, x.shape), list(map(numbers.index, labels)))
     ]
     search = ("optimal" if len(terms) <= 5 else "greedy", 2**62)  # The default limit on memory rules out most pairs.
-    return np.einsum_path(*arguments, list(map(numbers.index, kept)), optimize=search)[0][1:]  # type: ignore[call-overload,no-any-return]
+    return np.einsum_path(*arguments, list(map(numbers.index, kept)), optimize=search)[0][1:]
 
 
 def _product(a: _Term, b: _Term, kept: list[str], in_others: set[str]) -> _Term:

@@ -11,7 +11,7 @@ from .._frontend import Tensor, handle_of
 
 def _numbers(settings: Mapping[str, Any]) -> dict[str, float]:
     """With `betas` as beta1 and beta2."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, given in settings.items():
         try:
             pairs = zip(("beta1", "beta2"), given, strict=True) if name == "betas" else [(name, given)]

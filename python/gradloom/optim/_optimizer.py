@@ -16,7 +16,7 @@ from ._groups import ParamGroup, Settings
 from ._step import Step
 
 # The rules that the core has, by `is_adamw`, and the settings that they read.
-_CORE_RULES = {
+_CORE_RULES: dict[bool, tuple[Callable[..., _core.Tensor], dict[str, float]]] = {
     False: (_core.sgd_update, {"momentum": 0.0, "l1_decay": 0.0}),
     True: (_core.adamw_update, {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}),
 }
@@ -61,6 +61,7 @@ class Optimizer:
         return super().__new__(cls)
 
     def __init__(self, is_adamw: bool | None = None, **settings: Any) -> None:
+        self._core_rule: Callable[..., _core.Tensor] | None
         self._core_rule, defaults = (None, {}) if is_adamw is None else _CORE_RULES[bool(is_adamw)]
         self._values = Settings(defaults | settings)
         self._handle = self._values.handle
