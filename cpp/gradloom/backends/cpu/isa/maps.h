@@ -113,11 +113,12 @@ constexpr Named<MapFunction> kFloatMaps[] = {{"add", CHEAP(a + b)},
                                              {"to bool", FLOATS(truth(a != 0))},
                                              {nullptr, nullptr}};
 
-// Scalar loops, which the compiler vectorizes. `First` is the type of a; b and c are int64.
-template <class Out, class First, auto kFormula>
+// Scalar loops, which the compiler vectorizes. `First` is the type of a, and `Rest` that of b and c. An op with one
+// operand gets it as all three.
+template <class Out, class First, class Rest, auto kFormula>
 void scalar_map(void* out, const MapValue& a, const MapValue& b, const MapValue& c, int64_t count) {
   const auto* x = static_cast<const First*>(a.data);
-  const auto *y = static_cast<const int64_t*>(b.data), *z = static_cast<const int64_t*>(c.data);
+  const auto *y = static_cast<const Rest*>(b.data), *z = static_cast<const Rest*>(c.data);
   const int64_t x_mask = a.mask, y_mask = b.mask, z_mask = c.mask;
   int64_t i = 0;
   for (; i + kMaxWidth <= count; i += kMaxWidth) {
@@ -134,34 +135,35 @@ INLINE int64_t saturated(float x) {
   return x != x ? 0 : x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : static_cast<int64_t>(x);
 }
 
-#define SCALARS(Out, First, ...)                                                                   \
-  scalar_map<Out, First,                                                                           \
-             ([]([[maybe_unused]] First a, [[maybe_unused]] int64_t b, [[maybe_unused]] int64_t c) \
+#define SCALARS(Out, First, Rest, ...)                                                       \
+  scalar_map<Out, First, Rest,                                                               \
+             ([]([[maybe_unused]] First a, [[maybe_unused]] Rest b, [[maybe_unused]] Rest c) \
                   INLINED { return __VA_ARGS__; })>
-#define INTEGERS(...) SCALARS(int64_t, int64_t, __VA_ARGS__)
-#define COMPARISON(...) SCALARS(float, int64_t, __VA_ARGS__ ? 1.0f : 0.0f)
+#define INTEGERS(...) SCALARS(int64_t, int64_t, int64_t, __VA_ARGS__)
+#define COMPARISON(...) SCALARS(float, int64_t, int64_t, __VA_ARGS__ ? 1.0f : 0.0f)
 
 // The ops on integers, and every conversion.
-constexpr Named<MapFunction> kIntegerMaps[] = {{"add", INTEGERS(a + b)},
-                                               {"subtract", INTEGERS(a - b)},
-                                               {"multiply", INTEGERS(a * b)},
-                                               {"maximum", INTEGERS(a > b ? a : b)},
-                                               {"minimum", INTEGERS(a < b ? a : b)},
-                                               {"equal", COMPARISON(a == b)},
-                                               {"not_equal", COMPARISON(a != b)},
-                                               {"less", COMPARISON(a < b)},
-                                               {"less_equal", COMPARISON(a <= b)},
-                                               {"greater", COMPARISON(a > b)},
-                                               {"greater_equal", COMPARISON(a >= b)},
-                                               {"where", SCALARS(int64_t, float, a != 0 ? b : c)},
-                                               {"from int64", SCALARS(float, int64_t, static_cast<double>(a))},
-                                               {"from int32", SCALARS(float, int64_t, static_cast<int32_t>(a))},
-                                               {"to int64", SCALARS(int64_t, float, saturated(a))},
-                                               {"to int32", INTEGERS(static_cast<int32_t>(a))},
-                                               {"to uint8", INTEGERS(a & 0xff)},
-                                               {"to float16", SCALARS(float, float, widen_half(narrow_half(a)))},
-                                               {"to bfloat16", SCALARS(float, float, widen_brain(narrow_brain(a)))},
-                                               {nullptr, nullptr}};
+constexpr Named<MapFunction> kIntegerMaps[] = {
+    {"add", INTEGERS(a + b)},
+    {"subtract", INTEGERS(a - b)},
+    {"multiply", INTEGERS(a * b)},
+    {"maximum", INTEGERS(a > b ? a : b)},
+    {"minimum", INTEGERS(a < b ? a : b)},
+    {"equal", COMPARISON(a == b)},
+    {"not_equal", COMPARISON(a != b)},
+    {"less", COMPARISON(a < b)},
+    {"less_equal", COMPARISON(a <= b)},
+    {"greater", COMPARISON(a > b)},
+    {"greater_equal", COMPARISON(a >= b)},
+    {"where", SCALARS(int64_t, float, int64_t, a != 0 ? b : c)},
+    {"from int64", SCALARS(float, int64_t, int64_t, static_cast<double>(a))},
+    {"from int32", SCALARS(float, int64_t, int64_t, static_cast<int32_t>(a))},
+    {"to int64", SCALARS(int64_t, float, float, saturated(a))},
+    {"to int32", INTEGERS(static_cast<int32_t>(a))},
+    {"to uint8", INTEGERS(a & 0xff)},
+    {"to float16", SCALARS(float, float, float, widen_half(narrow_half(a)))},
+    {"to bfloat16", SCALARS(float, float, float, widen_brain(narrow_brain(a)))},
+    {nullptr, nullptr}};
 
 template <auto kCombine>
 void float_fold(void* out, const void* in, int64_t rows, int64_t columns) {

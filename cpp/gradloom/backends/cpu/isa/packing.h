@@ -71,7 +71,7 @@ void pack_b(float* out, int64_t panel_stride, int64_t nr, const void* elements, 
   }
 }
 
-using Group = float __attribute__((vector_size(kKR * sizeof(float)), aligned(4)));
+typedef float Group __attribute__((vector_size(kKR * sizeof(float)), aligned(4)));
 
 INLINE Group& group_at(float* start) { return *reinterpret_cast<Group*>(start); }
 INLINE Group group_at(const float* start) { return *reinterpret_cast<const Group*>(start); }

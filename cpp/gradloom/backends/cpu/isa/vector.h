@@ -35,7 +35,8 @@ namespace {
 constexpr int kWidth = GRADLOOM_VECTOR_BYTES / 4;
 using Vec = float __attribute__((vector_size(GRADLOOM_VECTOR_BYTES)));
 using IntVec = int32_t __attribute__((vector_size(GRADLOOM_VECTOR_BYTES)));
-using UnalignedVec = float __attribute__((vector_size(GRADLOOM_VECTOR_BYTES), aligned(4)));
+// A typedef, as clang ignores the alignment in an alias.
+typedef float UnalignedVec __attribute__((vector_size(GRADLOOM_VECTOR_BYTES), aligned(4)));
 using Lanes = std::make_index_sequence<kWidth>;
 
 constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
@@ -134,7 +135,7 @@ struct Float16 {
 struct BFloat16 {
   uint16_t bits;
 };
-using NarrowVec = uint16_t __attribute__((vector_size(GRADLOOM_VECTOR_BYTES / 2), aligned(2), may_alias));
+typedef uint16_t NarrowVec __attribute__((vector_size(GRADLOOM_VECTOR_BYTES / 2), aligned(2), may_alias));
 
 INLINE float widened(float value) { return value; }
 INLINE float widened(Float16 value) { return widen_half(value.bits); }
