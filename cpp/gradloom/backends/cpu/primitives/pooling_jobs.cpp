@@ -74,7 +74,7 @@ class PoolingJob final : public Job {
 
  private:
   void group_windows(const Window& window, const Shape& images, const Shape& pooled) {
-    const int64_t channels = images[1];
+    const int64_t channels = images[1], most_rows = std::min(window.kernel[0], ceil_div(images[2], window.dilation[0]));
     for (int64_t row = 0; row < pooled[2]; ++row) {
       const auto [top, height] = taps_inside(window, 0, row, images[2]);
       bool was_whole = false;
@@ -85,11 +85,11 @@ class PoolingJob final : public Job {
           ++groups_.back().windows;
           continue;
         }
-        Ints& taps = taps_[{height, width}];
-        for (int64_t i = std::ssize(taps); i < height * width; ++i)
+        Ints& taps = taps_[width];
+        for (int64_t i = std::ssize(taps); i < most_rows * width; ++i)
           taps.push_back((i / width * window.dilation[0] * images[3] + i % width * window.dilation[1]) * channels);
         groups_.push_back({(top * images[3] + left) * channels, (row * pooled[3] + column) * channels, 1, taps.data(),
-                           std::ssize(taps)});
+                           height * width});
       }
     }
   }
@@ -99,7 +99,7 @@ class PoolingJob final : public Job {
   bool is_gradient_;
   const Kernels& kernels_;
   int64_t batch_, image_size_, pooled_size_, tasks_, pieces_;
-  std::map<std::pair<int64_t, int64_t>, Ints> taps_;  // By the rows and columns that lie inside.
+  std::map<int64_t, Ints> taps_;  // By the columns that lie inside. A window with fewer rows uses the first part.
   std::vector<WindowGroup> groups_;
   Pooling pooling_;
 };
