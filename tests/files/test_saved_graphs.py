@@ -92,6 +92,33 @@ def test_gradients_that_have_accumulated_count_in_the_next_step():
         assert step.context["w"].grad.numpy().tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Lion", "Muon"])
+def test_every_optimizer_goes_on_and_takes_a_new_rate(name):
+    ctx, optimizer = gl.Context(threads=1), getattr(gl.optim, name)(lr=0.25)
+    layer = gl.nn.Linear(ctx, 3, 2)
+    group = optimizer.add_param_group({"params": [layer.bias], "lr": 0.125})
+    gl.optim.EMA(optimizer)
+    loss = gl.sum(layer(ctx.input((4, 3), name="x")) ** 2)
+    graph = ctx.graph(loss).backward(loss).optimize(optimizer)
+    results_of(graph)
+    loaded = reloaded(graph)
+    optimizer.lr, group["lr"] = 0.01, 0.02
+    loaded.context["optimizer.lr"].set(0.01)
+    loaded.context["optimizer.groups.1.lr"].set(0.02)
+    assert_same_bits(results_of(loaded), results_of(graph))
+
+
+def test_transformed_functions_are_saved_as_their_ops():
+    ctx = gl.Context(threads=1)
+    x, w = ctx.input((3, 4), name="x"), ctx.param(np.arange(8.0).reshape(4, 2) / 8)
+
+    def f(row):
+        return gl.sum(gl.softmax(gl.dropout(row, 0.5) @ w) ** 2)
+
+    graph = ctx.graph(gl.vmap(f)(x), gl.hessian(lambda row: gl.sum(gl.tanh(row @ w)))(x[0]))
+    assert_same_bits(results_of(reloaded(graph)), results_of(graph))
+
+
 def test_the_optimizer_of_a_loaded_graph_can_be_reset():
     graph = classifier(gl.Context(threads=1))
     results_of(graph)
@@ -186,6 +213,7 @@ def test_what_cannot_be_saved_leaves_the_old_file():
         r"the input float32\(3,\) has no name": ctx.graph(-ctx.input(3)),
         '"x".* shares its name': ctx.graph(x + ctx.input(2, name="x")),
         "NumPy op": ctx.graph(gl.numpy_op(np.sinh)(x)),
+        "a scan": ctx.graph(gl.scan(lambda total, item: (total + item, total), x[0], x)[0]),
         "changed since it was frozen": frozen,
     }
     for message, graph in refused.items():
