@@ -25,6 +25,7 @@ REWRITES = [
     (r"\bdict(?![\[\w])", "dict[typing.Any, typing.Any]"),
     (r"\blist(?![\[\w])", "list[typing.Any]"),
     (r"\bCallable(?![\[\w])", "Callable[..., typing.Any]"),
+    (r"os\.PathLike(?!\[)", "os.PathLike[str]"),
     (r"numpy\.ndarray(?![\[\w])", "numpy.typing.NDArray[typing.Any]"),
     (r"(def .*\barg\d+: .*)\) ->", r"\1, /) ->"),
     (r"  # value = .*", ""),

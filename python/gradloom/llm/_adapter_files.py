@@ -118,7 +118,7 @@ def _reordered(adapters: Adapters, config: Config, is_interleaved: bool, wants_i
     }
 
 
-def _linear_layers(config: Config) -> dict[str, tuple[int, ...]]:
+def _linear_layers(config: Config) -> dict[str, tuple[int, int]]:
     shapes = {name.removesuffix(".weight"): shape for name, shape in config.shapes() if len(shape) == 2}
     shapes["lm_head"] = shapes.pop("model.embed_tokens")
     return shapes
@@ -174,7 +174,7 @@ def _read_gguf(path: Path, config: Config) -> Adapters:
 
 def _write_gguf(path: PathLike, adapters: Adapters, config: Config) -> None:
     alpha = next((factors.alpha for factors in adapters.values() if factors.alpha), 1)
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for layer, (a, b, own_alpha) in adapters.items():  # The format has one alpha for all.
         tensors |= zip(
             _gguf_names(layer, config), (a, b if own_alpha == alpha else b * (own_alpha / alpha)), strict=True

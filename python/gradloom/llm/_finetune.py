@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import operator
+import os
 import shutil
 import warnings
 import zlib
@@ -154,8 +154,8 @@ def _adapt(model: LanguageModel, dropout: float | None, **settings: Any) -> None
         nn.lora(model, **{"rank": 16, "alpha": 2 * given.get("rank", 16)} | given)
     elif given:
         raise ValueError(f"the model has an adapter already, which decides the {min(given)}")
-    for module in model.modules() if dropout is not None else ():
-        if module._adapters:
+    for module in model.modules():
+        if module._adapters and dropout is not None:
             module._adapters = {key: replace(it, dropout=dropout) for key, it in module._adapters.items()}
 
 
@@ -174,10 +174,10 @@ def _read(
     examples = read_examples(data, tokenizer, context or model.context_length, usual)
     if not examples:
         raise ValueError(f"{data} has nothing to learn")
-    if validation is None or isinstance(validation, numbers.Real):
-        examples, others = _split(examples, validation, model.context.seed)
-    else:
+    if isinstance(validation, str | os.PathLike):
         others = read_examples(validation, tokenizer, context or model.context_length, usual)
+    else:
+        examples, others = _split(examples, validation, model.context.seed)
     tokens = sum(len(example.tokens) for example in examples)
     counted = sum(np.count_nonzero(example.labels != IGNORED) for example in examples)
     say(f"{len(examples):,} examples with {tokens:,} tokens, of which {counted:,} count; {len(others):,} held out")
