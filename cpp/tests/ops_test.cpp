@@ -3,6 +3,7 @@
 #include <set>
 
 #include "gradloom/ops/reference_loop.h"
+#include "gradloom/ops/scan.h"
 #include "gradloom/passes/passes.h"
 #include "helpers.h"
 
@@ -59,6 +60,7 @@ TEST_CASE("every op is found by its name, and a backend can run every kernel") {
   for (const OpDef* op : all_ops()) {
     CAPTURE(op->name);
     CHECK(&op_named(op->name) == op);
+    if (op == &kScan) continue;  // The plan runs its body.
     CHECK((op->kind != OpKind::Kernel || op->reference || op->decompose));
     CHECK((op->kind != OpKind::Kernel || op->decompose || cpu_context()->backend().target().has_kernel(*op)));
   }

@@ -12,6 +12,12 @@ from support.saved_graphs import RECORDED
 X, IMAGES = "input dtype=float32 shape=2,3 # x", "input dtype=float32 shape=1,2,4,4 # x"
 INDICES, W = "input dtype=int64 shape=2,1,3 # i", "param dtype=float32 shape=2,3 tensor=0 # w"
 WINDOW = "after=0,0 before=0,0 dilation=1,1 kernel=2,2 stride=2,2"
+ROW = "argument dtype=float32 shape=3"
+
+
+def scan(input=0, **changes):
+    settings = {"arguments": 1, "results": 1, "carries": 0, "sliced": 1, "length": 2, "reverse": 0} | changes
+    return f"scan {input} " + " ".join(f"{name}={value}" for name, value in settings.items())
 
 
 @pytest.fixture
@@ -58,6 +64,15 @@ def test_a_file_from_another_writer_runs(path):
         ([X, "exp 99999999999999999999"], "not a 64-bit number"),
         ([X, "exp"], "needs inputs"),
         ([X, "iota 0"], "takes no inputs"),
+        ([X, ROW], "used outside its scan"),
+        ([X, ROW, "add 0 1"], "used outside its scan"),
+        ([X, ROW, "add 0 1", scan(results=2)], "scan does not take"),
+        ([X, ROW, scan(length=3)], "scan does not take"),
+        ([X, ROW, scan(carries=1)], "scan does not take"),
+        ([X, ROW, scan(sliced=-1)], "scan does not take"),
+        ([X, ROW, scan(arguments=0)], "scan does not take"),
+        ([X, ROW, scan(results=2)], "cycle"),
+        ([X, ROW, *(scan(1, results=1 + depth, carries=1, sliced=0) for depth in range(20))], "nested more than 16"),
         ([X, "add 0"], "add does not take"),
         ([X, "exp 0 0 0 0"], "exp does not take"),
         ([X, "bitwise_and 0 0"], "needs integers"),

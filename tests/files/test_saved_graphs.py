@@ -213,7 +213,6 @@ def test_what_cannot_be_saved_leaves_the_old_file():
         r"the input float32\(3,\) has no name": ctx.graph(-ctx.input(3)),
         '"x".* shares its name': ctx.graph(x + ctx.input(2, name="x")),
         "NumPy op": ctx.graph(gl.numpy_op(np.sinh)(x)),
-        "a scan": ctx.graph(gl.scan(lambda total, item: (total + item, total), x[0], x)[0]),
         "changed since it was frozen": frozen,
     }
     for message, graph in refused.items():

@@ -89,9 +89,22 @@ def quantized(ctx):
     return ctx.graph(gl.stack(outputs), gl.embedding(ctx.input(2, "int64", name="ids"), weight)).freeze()
 
 
+def loops(ctx):
+    x, [w], norm = ctx.input((3, 4, 2), name="x"), _params(ctx, w=(2, 2)), gl.nn.BatchNorm1d(ctx, 2)
+
+    def step(h, item):
+        total, _ = gl.scan(lambda total, row: (total + row * h[0], None), gl.zeros_like(h[0]), item, reverse=True)
+        h = gl.tanh(norm(gl.dropout(item, 0.25) + h @ w) + total)
+        return h, h.sum()
+
+    last, sums = gl.scan(step, x[0], x)
+    loss = gl.sum(last * last) + gl.sum(sums)
+    return ctx.graph(loss, sums).backward(loss).optimize(gl.optim.SGD(0.1))
+
+
 GRAPHS = {
     build.__name__: build
-    for build in (classifier, convolutional, windows, attention, rows, lookups, elementwise, quantized)
+    for build in (classifier, convolutional, windows, attention, rows, lookups, elementwise, quantized, loops)
 }
 
 

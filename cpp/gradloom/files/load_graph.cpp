@@ -10,6 +10,7 @@
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/markers.h"
 #include "gradloom/ops/registry.h"
+#include "gradloom/ops/scan.h"
 #include "gradloom/ops/sources.h"
 
 namespace gradloom {
@@ -181,6 +182,7 @@ class GraphReader {
       return literal(graph_.context, settings.take(op.attributes).scalar("value"), type.dtype);
     if (&op == &kIota && type.dtype == DType::Int64 && type.shape.size() == 1)
       return iota(graph_.context, type.shape[0]);
+    if (&op == &kArgument) return argument(graph_.context, type);
     if (op.kind != OpKind::Leaf) fail(op.name, " cannot give this dtype and shape");
     if (&op == &kInput && !settings.has("tensor")) return make_leaf(graph_.context, op, type.shape, type.dtype);
 
@@ -195,11 +197,38 @@ class GraphReader {
     return gguf::leaf_from(graph_.context, op, type, stored.data, owner_);
   }
 
-  static Tensor computed(const OpDef& op, const Tensors& inputs, Settings& settings) {
+  Attrs scan_attributes(Settings& settings) const {
+    const Attrs given = settings.take({{"arguments", AttrType::List},
+                                       {"results", AttrType::List},
+                                       {"carries", AttrType::Integer},
+                                       {"sliced", AttrType::Integer},
+                                       {"length", AttrType::Integer},
+                                       {"reverse", AttrType::Flag}});
+    const auto count = [&](std::string_view name) {
+      return static_cast<size_t>(std::min<uint64_t>(given.one(name), SIZE_MAX));
+    };
+    ScanBody body{{}, count("carries"), count("sliced"), given.one("length"), given.flag("reverse")};
+    for (const int64_t place : given.list("arguments")) body.arguments.push_back(earlier_node(place));
+    for (const int64_t place : given.list("results")) body.results.push_back(earlier_node(place));
+    return {{"body", std::make_shared<ScanBody>(std::move(body))}};
+  }
+
+  // Planning and freeing a body recurse.
+  void check_nesting(const Tensor& scan) {
+    constexpr int kMostNestedScans = 16;
+    int depth = 1;
+    for (const Tensor& inner : topological_order(body_of(scan).results)) {
+      if (inner.made_by(kScan)) depth = std::max(depth, scan_depths_.at(inner.node()) + 1);
+    }
+    if (depth > kMostNestedScans) fail("scans are nested more than ", kMostNestedScans, " deep");
+    scan_depths_[scan.node()] = depth;
+  }
+
+  Tensor computed(const OpDef& op, const Tensors& inputs, Settings& settings) {
     if (&op == &kCustomGradient)
       return custom_gradient(std::string(op.name), inputs[0], {inputs.begin() + 1, inputs.end()}, lost_rule);
     if (!op.accepts) fail("a file cannot hold the op ", op.name);
-    const Attrs attrs = settings.take(op.attributes);
+    const Attrs attrs = &op == &kScan ? scan_attributes(settings) : settings.take(op.attributes);
     if (!op.accepts(op, inputs, attrs)) {
       std::string given;
       for (size_t i = 0; i < inputs.size() && i < 8; ++i) given += text(i ? ", " : "", inputs[i]);
@@ -207,6 +236,7 @@ class GraphReader {
     }
     const Tensor node = apply_op(op, inputs, attrs);
     outputs_of(node);  // Checks the shapes of the others.
+    if (&op == &kScan) check_nesting(node);
     return node;
   }
 
@@ -269,6 +299,9 @@ class GraphReader {
       if (!gradient.param.node()->accumulator) fail(gradient.param, " has a gradient and no accumulator");
       check_once(gradient.param.node()->accumulator);
     }
+    for (const Tensor& node : saved_nodes(graph_)) {
+      if (node.made_by(kArgument)) fail("the argument ", node, " is used outside its scan");
+    }
   }
 
   Graph graph_;
@@ -276,6 +309,7 @@ class GraphReader {
   std::shared_ptr<const std::byte> owner_;
   std::vector<bool> is_used_;  // By tensor.
   Tensors nodes_;
+  NodeMap<int> scan_depths_;
 };
 
 }  // namespace

@@ -37,15 +37,33 @@ struct AttrText {
   }
 };
 
+// It is saved as the identity that it is in a run. A scan's body keeps the marks of updates that the scan has taken
+// over.
+bool is_mere_mark(const Tensor& node) {
+  return node.made_by(kCustomGradient) || (node.op().updates_state && node.input(1).made_by(kArgument));
+}
+
+Tensors with_scan_bodies(Tensors nodes) {
+  NodeSet seen;
+  for (const Tensor& node : nodes) seen.insert(node.node());
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!nodes[i].made_by(kScan)) continue;
+    Tensors roots = body_of(nodes[i]).arguments;
+    std::ranges::copy(body_of(nodes[i]).results, std::back_inserter(roots));
+    for (const Tensor& inner : topological_order(roots)) {
+      if (seen.insert(inner.node())) nodes.push_back(inner);
+    }
+  }
+  std::ranges::sort(nodes, {}, [](const Tensor& node) { return node.node()->id; });
+  return nodes;
+}
+
 void check_can_be_saved(const Tensor& node) {
   const OpDef& op = node.op();
-  if (node.made_by(kScan))
-    fail("save: ", node, " comes from a scan, which a file cannot hold; unroll the loop instead");
   if (node.made_by(kHostCall)) {
     fail("save: ", node, " comes from a NumPy op, which a file cannot hold; build it from gradloom's ops instead");
   }
-  if (!node.inputs().empty() && !node.made_by(kCustomGradient) &&
-      !(op.accepts && op.accepts(op, node.inputs(), node.attrs()))) {
+  if (!node.inputs().empty() && !is_mere_mark(node) && !(op.accepts && op.accepts(op, node.inputs(), node.attrs()))) {
     fail("save: a file cannot hold the op ", op.name, ", which gives ", node);
   }
   if (!gguf::is_text(node.name())) fail("save: the name ", gguf::excerpt(node.name()), " is not UTF-8 without zeros");
@@ -55,7 +73,7 @@ class GraphWriter {
  public:
   explicit GraphWriter(const Graph& graph) : graph_(graph) {
     Tensors nodes;
-    for (const Tensor& node : saved_nodes(graph)) {
+    for (const Tensor& node : with_scan_bodies(saved_nodes(graph))) {
       check_can_be_saved(node);
       // Each random tensor has a leaf of its own over the one random state.
       const Storage* storage = node.node()->storage.get();
@@ -88,7 +106,7 @@ class GraphWriter {
   int64_t place_of(const Tensor& node) const { return places_.at(node.node()); }
 
   void add_node(const Tensor& node, const std::string& name) {
-    std::string line(node.op().name);
+    std::string line((is_mere_mark(node) ? kCustomGradient : node.op()).name);
     const auto add = [&](std::string_view key, const AttrValue& value) {
       line.append(" ").append(key).append("=").append(std::visit(AttrText(), value));
     };
@@ -97,7 +115,18 @@ class GraphWriter {
       add("dtype", node.dtype());
       add("shape", node.shape());
     }
-    if (!node.made_by(kCustomGradient)) {
+    if (node.made_by(kScan)) {
+      const ScanBody& body = body_of(node);
+      for (const auto& [key, list] : {std::pair{"arguments", &body.arguments}, {"results", &body.results}}) {
+        Ints places;
+        for (const Tensor& inner : *list) places.push_back(place_of(inner));
+        add(key, places);
+      }
+      add("carries", static_cast<int64_t>(body.carries));
+      add("sliced", static_cast<int64_t>(body.sliced));
+      add("length", body.length);
+      add("reverse", body.reverse);
+    } else if (!is_mere_mark(node)) {
       for (const auto& [key, value] : node.attrs().entries()) add(key, value);
     }
     // An input that the graph writes carries a value from one run to the next.
@@ -142,7 +171,7 @@ class GraphWriter {
     for (const auto& [counts, index] : graph_.step_counts) state("step_count", {place_of(counts), index});
     if (graph_.memory_budget) state("memory_budget", {*graph_.memory_budget});
     for (const Tensor& node : nodes) {
-      if (node.op().kind != OpKind::Leaf) continue;
+      if (!node.node()->storage) continue;
       if (node.made_by(kParam) && !node.node()->trainable) state("untrained", {place_of(node)});
       if (const Tensor& accumulator = node.node()->accumulator; accumulator && places_.contains(accumulator.node()))
         state("accumulator", {place_of(node), place_of(accumulator)});

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gradloom/core/leaves.h"
+#include "gradloom/ops/scan.h"
 
 namespace gradloom {
 
@@ -14,7 +15,7 @@ OpList assembly_ops(), attention_ops(), convolution_ops(), elementwise_ops(), in
 
 const OpList& all_ops() {
   static const OpList ops = [] {
-    OpList all{&kInput, &kParam, &kConstant, &kState, &kOutput};
+    OpList all{&kInput, &kParam, &kConstant, &kState, &kOutput, &kArgument, &kScan};
     for (const auto family :
          {assembly_ops, attention_ops, convolution_ops, elementwise_ops, indexing_ops, loss_ops, marker_ops, matmul_ops,
           norm_ops, pooling_ops, quantized_ops, reduction_ops, rotary_ops, row_ops, source_ops, update_ops, view_ops}) {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 
+#include "gradloom/core/node_map.h"
 #include "gradloom/ops/elementwise.h"
 #include "gradloom/ops/markers.h"
 #include "gradloom/ops/sources.h"
@@ -87,12 +88,32 @@ Tensors residuals_of(const ScanBody& body) {
   return residuals;
 }
 
+bool accepts_body(const OpDef&, const Tensors& inputs, const Attrs& attrs) {
+  const ScanBody& body = body_in(attrs);
+  const size_t count = inputs.size();
+  if (body.length < 1 || body.arguments.size() != count || body.results.empty() ||
+      body.carries > std::min(count, body.results.size()) || body.sliced > count - body.carries)
+    return false;
+  NodeSet given;
+  for (size_t i = 0; i < count; ++i) {
+    const Tensor& argument = body.arguments[i];
+    TensorType type = argument.type();
+    if (i >= body.carries && i < body.carries + body.sliced) type.shape = stacked_shape(body.length, type.shape);
+    if (!argument.made_by(kArgument) || !given.insert(argument.node()) || inputs[i].type() != type) return false;
+    if (i < body.carries && body.results[i].type() != type) return false;
+  }
+  return std::ranges::all_of(topological_order(body.results), [&](const Tensor& node) {
+    return node.op().kind != OpKind::Leaf || given.contains(node.node());
+  });
+}
+
 }  // namespace
 
 const OpDef kScan{
     .name = "scan",
     .attributes = {{"body", AttrType::Payload}},
     .infer = [](const OpDef&, const Tensors&, const Attrs& attrs) { return scan_output_type(body_in(attrs), 0); },
+    .accepts = accepts_body,
     .infer_more =
         [](const Tensors&, const Attrs& attrs) {
           const ScanBody& body = body_in(attrs);

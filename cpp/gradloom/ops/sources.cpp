@@ -7,6 +7,7 @@
 #include "gradloom/core/random.h"
 #include "gradloom/ops/checks.h"
 #include "gradloom/ops/elementwise.h"
+#include "gradloom/ops/function.h"
 #include "gradloom/ops/reference_loop.h"
 #include "gradloom/ops/views.h"
 
@@ -24,7 +25,8 @@ void random_loop(const ReferenceCall& call) {
 }
 
 bool accepts_random_state(const OpDef&, const Tensors& inputs, const Attrs&) {
-  return inputs.size() == 1 && inputs[0].made_by(kState) && has_type(inputs[0], DType::Int64, {2});
+  return inputs.size() == 1 && (inputs[0].made_by(kState) || inputs[0].made_by(kArgument)) &&
+         has_type(inputs[0], DType::Int64, {2});
 }
 
 }  // namespace
