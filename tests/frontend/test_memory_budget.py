@@ -161,9 +161,10 @@ def test_a_budget_is_a_number_of_bytes(budget, error):
         training_step(ctx, perceptron(ctx)[1], budget)
 
 
-@pytest.mark.parametrize(("spells_out_attention", "budget"), [(False, 500_000_000), (True, 560_000_000)])
-def test_a_hand_written_smollm2_fits_2048_tokens(spells_out_attention, budget):
+@pytest.mark.parametrize("spells_out_attention", [False, True])
+def test_a_hand_written_smollm2_fits_2048_tokens(spells_out_attention):
     """It is only planned. Spelled out, a layer's scores take 151 MB, and their gradient as much again."""
+    budget = 500_000_000
     ctx, tokens, width, wide, heads, groups, size = gl.Context(threads=2), 2048, 576, 1536, 9, 3, 64
     frozen = functools.cache(lambda *shape: ctx.constant(gl.quantize(np.zeros(shape, "f4"), "q8_0")))
     angles = np.arange(tokens)[:, None] * 1e5 ** -(np.arange(size) % 32 / 32)
@@ -196,3 +197,12 @@ def test_a_hand_written_smollm2_fits_2048_tokens(spells_out_attention, budget):
     loss = gl.cross_entropy(gl.linear(norm(x), frozen(49152, width)), labels)
     step = ctx.graph(loss).backward(loss, memory_budget=budget).optimize(gl.optim.AdamW())
     assert step.arena_bytes <= budget
+
+
+def test_a_deep_chain_needs_few_of_its_activations():
+    ctx = gl.Context(threads=2)
+    hidden = ctx.input((4096, 512))
+    for _ in range(100):
+        hidden = gl.tanh(hidden @ ctx.param(np.zeros((512, 512))))
+    loss, budget = hidden.sum(), 10 * 4 * hidden.size
+    assert ctx.graph(loss).backward(loss, memory_budget=budget).optimize(gl.optim.SGD(1)).arena_bytes <= budget

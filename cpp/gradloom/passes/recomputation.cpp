@@ -11,7 +11,7 @@ namespace {
 // A stage frees at least this share of the peak, and a round aims at as much.
 constexpr int64_t kStageShare = 48;
 // The most recipes that run to bring back one buffer.
-constexpr size_t kLongestChain = 32;
+constexpr size_t kLongestChain = 64;
 // The search ends when a stage takes so many rounds, or the run has so many times its steps.
 constexpr int kPatience = 100;
 constexpr size_t kMostGrowth = 5;
@@ -64,8 +64,12 @@ struct Recomputation::Lifetimes {
 // One round: drops, of the buffers that lie idle at the peak, those that free the most for the least time.
 class Recomputation::Search {
  public:
-  explicit Search(const Recomputation& owner)
-      : owner_(owner), lifetimes_(owner, owner.sequence_), peak_(lifetimes_.peak()), states_(owner.bytes_.size()) {
+  Search(const Recomputation& owner, std::vector<bool>& was_dropped)
+      : owner_(owner),
+        was_dropped_(was_dropped),
+        lifetimes_(owner, owner.sequence_),
+        peak_(lifetimes_.peak()),
+        states_(owner.bytes_.size()) {
     for (int position = 0; position < std::ssize(owner.sequence_); ++position) {
       if (!task_at(position).recipe) positions_.push_back(position);
     }
@@ -85,6 +89,7 @@ class Recomputation::Search {
       if (freed > peak_bytes() / kStageShare || 2 * drop.merit < drops[0].merit) break;
       if (!try_to_take(drop)) continue;
       freed += drop.freed;
+      was_dropped_[drop.buffer] = true;
       inserted[drop.position].insert(inserted[drop.position].end(), drop.tasks);
     }
     Sequence sequence;
@@ -115,7 +120,7 @@ class Recomputation::Search {
       for (int buffer : task_at(position).reads) {
         if (is_seen[buffer]) continue;
         is_seen[buffer] = true;
-        if (position == peak_ || owner_.schedule_.buffers[buffer].is_output) continue;
+        if (position == peak_ || owner_.schedule_.buffers[buffer].is_output || was_dropped_[buffer]) continue;
         Drop best{.merit = top_merit / 2};
         for (int task : owner_.ways_to_make_[buffer]) {
           if (positions_[owner_.tasks_[task].recipe->origin] < peak_) consider({buffer, position}, task, best);
@@ -188,6 +193,7 @@ class Recomputation::Search {
   }
 
   const Recomputation& owner_;
+  std::vector<bool>& was_dropped_;  // In this stage. Two buffers could otherwise push each other out without end.
   Lifetimes lifetimes_;
   const int peak_;
   std::vector<State> states_;  // Of each buffer, in this round.
@@ -265,8 +271,9 @@ bool Recomputation::advance() {
   if (is_exhausted_) return false;
   const int64_t start = least_peak_, goal = start - start / kStageShare;
   Sequence best;
+  std::vector<bool> was_dropped(bytes_.size());
   for (int round = 0; !is_exhausted_; ++round) {
-    Search search(*this);
+    Search search(*this, was_dropped);
     if (search.peak_bytes() < least_peak_) {
       least_peak_ = search.peak_bytes();
       best = sequence_;
