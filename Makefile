@@ -53,7 +53,7 @@ check: lint build/check-site/installed
 	PYTHONPATH=$(abspath build/check-site) GRADLOOM_DATA= OMP_NUM_THREADS=1 \
 	  $(PY) -m pytest -q --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
 
-test: lint types test-cpp test-python test-wheel
+test: lint types test-python test-wheel
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

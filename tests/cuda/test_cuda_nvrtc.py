@@ -37,6 +37,7 @@ def one_of_each_kernel(ctx):
         rows.reshape(1, -1) @ rows.reshape(-1, 1),
         *(op(rows, axis=1) for op in (gl.softmax, gl.log_softmax, gl.cumulative_sum, gl.argmax, gl.argsort, gl.sum)),
         gl.layer_norm(rows, (1100,)),
+        gl.rms_norm(rows, (1100,), rows[0]),
         gl.cross_entropy(rows, picks),
         *(gl.grad(gl.sum(gl.take(rows, indices, axis=0) ** 2), rows)[0] for indices in (picks, many)),
         ctx.random(3) + ctx.arange(3),

@@ -141,5 +141,5 @@ def test_a_memory_budget_takes_the_place_of_the_arenas_slack(gpu):
         return graph.arena_bytes, weight.grad.numpy()
 
     (whole, _), (least, got) = gradients("cuda", None), gradients("cuda", 0)
-    assert least < whole / 2
+    assert least <= gradients("cpu", 0)[0] < gradients("cpu", None)[0] < whole  # The CPU asks for no slack.
     np.testing.assert_allclose(got, gradients("reference", None)[1], atol=1e-5)

@@ -166,15 +166,26 @@ def test_any_value_in_any_place_of_any_op_works_or_raises_a_short_message():
         ctx.zeros((2,), "bool"),
         gl.Context().ones(2),
     ]
+    volumes, lengths = ctx.state(np.ones((2,) * 5)), ctx.state(np.ones(2, int))
+    given = {name: {"input": volumes} for name in OPS if name.endswith("3d")}
+    given |= {name: {"input": volumes, "weight": volumes} for name in ("conv3d", "conv_transpose3d")}
+    given |= {"interpolate": {"size": 3}, "cumulative_sum": {"axis": 0}, "einsum": {"equation": "ab,bc"}}
+    given |= {"ctc_loss": {"targets": lengths[:, None], "input_lengths": lengths, "target_lengths": lengths}}
+    given |= {"rotary_embedding": {"cos": images[..., :1], "sin": images[..., :1]}}
+    given |= {"linear_cross_entropy": {"labels": indices[0]}, "update_slice": {"start": 0}}
     for name in OPS:
         op, signature = getattr(gl, name), inspect.signature(getattr(gl, name))
         required = [key for key, parameter in signature.parameters.items() if parameter.default is parameter.empty]
-        sized = {"size": 3} if name == "interpolate" else {"axis": 0} if name == "cumulative_sum" else {}
+        sized = given.get(name, {})
+        required = [key for key in required if key not in sized]
         calls = (
             dict(zip(required, values, strict=True)) | sized
             for values in itertools.product(plain, repeat=len(required))
         )
-        working = next(call for call in calls if _outcome(op, call) is None)
+        if name == "einsum":
+            op = lambda equation, operands: gl.einsum(equation, operands, images[0, 0])  # noqa: E731
+        working = next((call for call in calls if _outcome(op, call) is None), None)
+        assert working is not None, f"no call of {name} works"
         for key, value in itertools.product(signature.parameters, odd):
             error = _outcome(op, working | {key: value})
             is_clear = isinstance(error, TypeError | ValueError | IndexError | MemoryError) and "\n" not in str(error)

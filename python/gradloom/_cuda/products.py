@@ -158,7 +158,7 @@ def kernels_for(step: KernelStep, problem: Problem) -> list[str]:
         kernels.insert(not suits_cublas(step), "cublas")
     if problem.n < 16:
         is_narrow = problem.batches > 1 and problem.n < 4 and (step.op != "matmul" or problem.k <= DIRECT_DEPTH)
-        kernels.insert(0 if is_narrow else len(kernels), "direct")
+        kernels.insert(0 if is_narrow and kernels[0] != "cublas" else len(kernels), "direct")
     return kernels
 
 

@@ -142,6 +142,7 @@ def scatter_add(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int =
 
 def scatter(x: Tensor, indices: TensorLike, updates: TensorLike, axis: int = 0) -> Tensor:
     """`x` with each update at the place that `take_along_axis` would read. Of repeated indices, the last wins."""
+    x = operands(x)[0]
     places, values = as_indices("scatter", "indices", with_indices(x, indices)[1]), operands(x, updates)[1]
     size = x.shape[axis := checked_axis("scatter", x, axis)]
     shape = (*x.shape[:axis], places.shape[axis] if places.ndim == x.ndim else 0, *x.shape[axis + 1 :])

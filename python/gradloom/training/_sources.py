@@ -23,7 +23,7 @@ from ._world import World
 
 Forms = tuple[tuple[tuple[int, ...], str], ...]  # Of each array, a sample's shape and its tensor's dtype.
 Collate = Callable[[Any], Any]
-Augment = Callable[[Any, np.random.Generator], Any]
+Augment = Callable[[Any, "np.random.Generator"], Any]  # Quoted, as NumPy imports that module on first use.
 
 CHECKSUMMED_SAMPLES = 8
 _END = object()
