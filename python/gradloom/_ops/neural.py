@@ -153,7 +153,7 @@ def linear_cross_entropy(
     """`cross_entropy` of `linear(x, weight, bias)` along its last axis, with a label for each row of `x`."""
     logits, target = with_indices(linear(x, weight, bias), labels)
     if target.shape != logits.shape[:-1]:
-        raise ValueError(f"linear_cross_entropy: the labels {target._handle} must have the shape {logits.shape[:-1]}")
+        raise ValueError(f"linear_cross_entropy: {logits._handle} needs a label for each row, not {target._handle}")
     rows = logits.reshape(target.size, logits.shape[-1])
     loss = cross_entropy(rows, target.reshape(target.size), ignore_index=ignore_index, reduction=reduction)
     return loss.reshape(target.shape) if reduction == "none" else loss
