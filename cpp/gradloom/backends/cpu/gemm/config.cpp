@@ -18,6 +18,8 @@ constexpr int64_t kMostSharedFloats = 1200 << 10;
 constexpr int64_t kLineFloats = 16;
 // With a K this short, writing c costs as much as computing it.
 constexpr int64_t kShallowK = 64;
+// With so few rows, packing b takes about as long as using it.
+constexpr int64_t kFewRows = 64;
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -52,8 +54,18 @@ Tile modelled_tile(const GemmProblem& problem, const Kernels& preferred) {
   return {&kernels, problem.is_channelwise ? kChannelwiseMR : kernels.mr[vectors - 1], vectors * kernels.width};
 }
 
+// Threads that divided a few rows would each pack the same panels of b, so they get narrower panels of their own.
+Tile with_panels_for_all_threads(Tile tile, const GemmProblem& problem, const Setting& setting) {
+  constexpr int64_t kLeastNr = 16;  // Narrower tiles wait for their loads.
+  const int64_t width = tile.kernels->width,
+                nr = round_up(std::max(ceil_div(problem.n, setting.threads), kLeastNr), width);
+  const bool would_repeat = !problem.b_is_packed && problem.kind == GemmProblem::Kind::Matmul && problem.count() == 1 &&
+                            problem.m() <= kFewRows && tile.panels(problem.n) > 1;
+  return would_repeat && nr < tile.nr ? Tile{tile.kernels, tile.kernels->mr[nr / width - 1], nr} : tile;
+}
+
 Tile choose_plain_tile(const GemmProblem& problem, const Setting& setting) {
-  const Tile modelled = modelled_tile(problem, setting.kernels);
+  const Tile modelled = with_panels_for_all_threads(modelled_tile(problem, setting.kernels), problem, setting);
   if (problem.is_channelwise) return modelled;
   const Kernels &wide = setting.kernels, &narrow = narrower(wide);
   Ints widths;
@@ -283,7 +295,7 @@ class BlockedChooser {
   // Deep blocks revisit c least; but shallow ones are better for an a that lies across its cache lines, and for a b
   // that is packed only to be used on a few rows.
   int64_t kc_limit(int64_t m) const {
-    constexpr int64_t kShallowKc = 256, kFewRows = 64;
+    constexpr int64_t kShallowKc = 256;
     constexpr int64_t kChannelwiseKc = 64;  // Each step brings in a whole row of a, not one element.
     if (problem_.is_channelwise) return kChannelwiseKc;
     const bool goes_deep = is_large_ || (!a_lies_across_lines() && !(packs_b() && m <= kFewRows));
