@@ -80,7 +80,7 @@ def peft_side(path: Path, threads: int, mode: str) -> None:
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], 2e-4, fused=True)
     ids, turns = torch.randint(sizes.vocab_size, (1, TOKENS)), Turns()

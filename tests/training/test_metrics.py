@@ -10,7 +10,7 @@ from support.training_runs import assert_same_bits, data_of_kind, train
 @pytest.mark.parametrize("options", [{}, {"physical_batch_size": 3}, {"resident": True}])
 def test_metrics_cover_all_samples_however_they_are_batched(options):
     rng = np.random.default_rng(0)
-    scores, labels = rng.normal(size=(23, 2)), rng.integers(2, size=23)
+    scores, labels = rng.normal(0.5, size=(23, 2)), rng.integers(2, size=23)  # A mean near 0 would be all rounding.
 
     def counts(output, y):
         predicted = gl.argmax(output, 1)
