@@ -22,7 +22,7 @@ def test_a_leaf_over_numpys_memory_trains():
 def test_half_precision_goes_through_onnx(tmp_path, dtype):
     ctx = gl.Context()
     x = ctx.input((2,), dtype, "x")
-    gl.onnx.save(tmp_path / "model.onnx", ctx.graph(x * ctx.param([1.5, -2], dtype, "w")))
+    gl.onnx.save(tmp_path / "model.onnx", ctx.graph(x * ctx.param([1.5, -2], dtype, "w")), any_batch=False)
     result = gl.onnx.load(ctx, tmp_path / "model.onnx")(ctx.constant([2, 3], dtype))
     assert (result.dtype.name, result.numpy().tolist()) == (dtype, [3, -6])
 

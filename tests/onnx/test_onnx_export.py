@@ -38,6 +38,7 @@ def is_portable(case, arrays):
     return case.size < 3000 and all(np.isfinite(array).all() for array in arrays)
 
 
+@pytest.mark.filterwarnings("ignore:save")
 @pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
 def test_the_table_of_op_cases(op, tmp_path):
     failures, checked, ctx = [], 0, gl.Context("reference")
@@ -129,11 +130,24 @@ def test_the_file_takes_any_batch_size(build, built_at, tmp_path):
 def test_a_graph_that_mixes_samples_keeps_its_batch_size(function, tmp_path):
     ctx, data = gl.Context(), normal(4, 4)
     graph = ctx.graph(function(ctx.input((4, 4), name="x")))
-    gl.onnx.save(tmp_path / "m.onnx", graph)
+    with pytest.warns(UserWarning, match=r"ties the graph to one batch size.*gl\.onnx\.export"):
+        gl.onnx.save(tmp_path / "m.onnx", graph)
     assert gl.onnx.load(ctx, tmp_path / "m.onnx").inputs[0].shape == (4, 4)
     check_file(tmp_path / "m.onnx", {"x": data}, [graph.run({"x": data})])
     with pytest.raises(ValueError, match="ties the graph to one batch size"):
         gl.onnx.save(tmp_path / "m.onnx", graph, any_batch=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_a_guess_about_the_batch_gives_a_warning(tmp_path):
+    ctx, path = gl.Context(), tmp_path / "m.onnx"
+    one, two, scalar = (ctx.graph(ctx.input(shape, name=f"x{len(shape)}") * 2) for shape in [(1, 3), (2,), ()])
+    with pytest.warns(UserWarning, match="a batch of one cannot show"):
+        gl.onnx.save(path, one)
+    for graph, any_batch, shape in [(one, True, ["batch", 3]), (one, False, [1, 3]), (two, None, ["batch"])]:
+        gl.onnx.save(path, graph, any_batch=any_batch)
+        assert runtime_session(path).get_inputs()[0].shape == shape
+    gl.onnx.save(path, scalar)
 
 
 def test_an_input_without_a_batch_and_a_state_with_the_batch_second(tmp_path):

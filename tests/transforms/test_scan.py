@@ -147,11 +147,3 @@ def test_fit_compile_and_a_memory_budget():
         results.append([gl.compile(model)(x), model.cell.weight.grad.numpy()])
     for got, wanted in zip(*results, strict=True):
         assert_close(got, wanted)
-
-
-def test_onnx_refuses_it_by_name(tmp_path):
-    ctx = gl.Context(threads=1)
-    graph = ctx.graph(*gl.scan(lambda c, x: (c + x, c), 0.0, ctx.input(3, name="x")))
-    with pytest.raises(NotImplementedError, match=r"ONNX has no form for.* scan"):
-        gl.onnx.save(tmp_path / "loop.onnx", graph)
-    assert not list(tmp_path.iterdir())

@@ -43,6 +43,11 @@ void bind_transforms(py::module_& module) {
   module.def("jacobian", [](Owner context, Callable function, const Tensors& inputs) {
     return jacobian(context, tensor_function(function), inputs);
   });
+  module.def("scan_body", [](const Tensor& node) {
+    if (!node.made_by(kScan)) fail(node, " is not a scan");
+    const ScanBody& body = body_of(node);
+    return std::tuple(body.arguments, body.results, body.carries, body.sliced, body.length, body.reverse);
+  });
   module.def("scan", [](Owner context, Callable step, const Tensors& init, const Tensors& xs, int64_t length,
                         bool reverse) { return scan(context, tensor_function(step), init, xs, length, reverse); });
   module.def("apply_with_rule", [](Owner context, const std::string& name, Callable function, const Tensors& given) {

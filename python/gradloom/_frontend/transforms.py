@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,18 @@ from .trees import leaves_of, matched, with_leaves
 Function = Callable[..., Any]
 Handles = Sequence[_core.Tensor]
 Result = TypeVar("Result")
+
+# Set while a model is exported for any length. Layers that unroll over time, which runs faster, then use `scan`.
+rolls_loops: ContextVar[bool] = ContextVar("rolls_loops", default=False)
+
+
+@contextlib.contextmanager
+def rolled_loops(rolls: bool) -> Iterator[None]:
+    token = rolls_loops.set(rolls)
+    try:
+        yield
+    finally:
+        rolls_loops.reset(token)
 
 
 class _Call:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._frontend.objects import Context, Tensor, TensorLike, operands
+from .._frontend.transforms import rolls_loops, scan
 from .._ops.elementwise import sigmoid, tanh
 from .._ops.neural import dropout, linear
 from .._ops.shapes import concat, expand_dims, split, stack, swapaxes
@@ -29,6 +30,7 @@ class _Weights(NamedTuple):
 
 class _Recurrent(OwningModule):
     _gates: int
+    _state_parts: int
 
     def __init__(
         self,
@@ -101,6 +103,8 @@ class _Recurrent(OwningModule):
         return swapaxes(outputs, 0, 1) if is_batched and self.batch_first else outputs, final
 
     def _sweep(self, rows: Tensor, steps: int, state: State, weights: _Weights, reverse: bool) -> tuple[Tensor, State]:
+        if rolls_loops.get():
+            return self._scan(rows, steps, state, weights, reverse)
         order = -1 if reverse else 1
         hidden = []
         for projected in split(self._project(rows, weights), steps)[::order]:
@@ -108,11 +112,22 @@ class _Recurrent(OwningModule):
             hidden.append(state[0])
         return concat(hidden[::order]), state
 
+    def _scan(self, rows: Tensor, steps: int, state: State, weights: _Weights, reverse: bool) -> tuple[Tensor, State]:
+        def step(before: State, projected: Tensor) -> tuple[State, Tensor]:
+            after = self._step(split(projected, self._gates, axis=1), before, weights)
+            return after, after[0]
+
+        batch, size = len(rows) // steps, self.hidden_size
+        projected = self._project(rows, weights).reshape(steps, batch, self._gates * size)
+        start = state or (rows.context.zeros((batch, size), projected.dtype),) * self._state_parts
+        final, hidden = scan(step, start, projected, reverse=reverse)
+        return hidden.reshape(len(rows), size), final
+
 
 class LSTM(_Recurrent):
     """Takes (batch, steps, features) unless `batch_first` is false, and returns `outputs, (h, c)`."""
 
-    _gates = 4
+    _gates, _state_parts = 4, 2
 
     def forward(
         self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
@@ -140,7 +155,7 @@ class LSTM(_Recurrent):
 class GRU(_Recurrent):
     """Takes (batch, steps, features) unless `batch_first` is false, and returns `outputs, h`."""
 
-    _gates = 3
+    _gates, _state_parts = 3, 1
 
     def forward(self, input: TensorLike, hx: TensorLike | None = None) -> tuple[Tensor, Tensor]:
         outputs, (h,) = self._unroll(input, () if hx is None else (hx,))

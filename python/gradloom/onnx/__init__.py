@@ -5,8 +5,8 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("ONNX files need the onnx package: pip install 'gradloom[onnx]'", name="onnx") from error
 
-from ._export.model import save
+from ._export.model import export, save
 from ._model import Model, ValueInfo, load
 from ._values import UnsupportedError
 
-__all__ = ["Model", "UnsupportedError", "ValueInfo", "load", "save"]
+__all__ = ["Model", "UnsupportedError", "ValueInfo", "export", "load", "save"]

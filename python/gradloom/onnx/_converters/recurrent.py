@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ... import _ops as gl
 from ..._frontend import Tensor
+from ..._frontend.transforms import rolls_loops, scan
 from .._program import Node
 from . import activations as _  # noqa: F401  Registers its ops.
 from .registry import CONVERTERS, Call, Fixed, Wide, converts
@@ -89,7 +90,7 @@ def recurrence(
 
         step: Any = {"LSTM": lstm, "GRU": gru}.get(op, lambda x, h: (f(x + gl.linear(h, recurrent)),))
         start = tuple(state[side] for state in initial)
-        return _unrolled(step, gl.linear(x, w[side], input_bias), start, lengths, is_backward)
+        return _over_time(step, gl.linear(x, w[side], input_bias), start, lengths, is_backward)
 
     y, *finals = zip(*map(sweep, (0, 1), backwards), strict=True)
     outputs = gl.stack(y, 1)
@@ -110,17 +111,26 @@ def _clipped(function: Activation, limit: float | None, x: Tensor) -> Tensor:
     return function(x if limit is None else gl.clip(x, -limit, limit))
 
 
-def _unrolled(step: Any, projected: Tensor, state: State, lengths: Tensor | None, is_backward: bool) -> State:
+def _over_time(step: Any, projected: Tensor, state: State, lengths: Tensor | None, is_backward: bool) -> State:
     """The outputs of all steps, then the last state. Past a sample's length the state stands and the output is 0."""
-    outputs = {}
-    for time in range(len(projected))[:: -1 if is_backward else 1]:
-        after = step(projected[time], *state)
-        outputs[time] = after[0]
-        if lengths is not None:
-            is_live = (lengths > time)[:, None]
-            outputs[time] = gl.where(is_live, after[0], 0)
-            after = tuple(gl.where(is_live, new, old) for new, old in zip(after, state, strict=True))
-        state = after
+
+    def advance(before: State, now: tuple[Tensor, Tensor | int]) -> tuple[State, Tensor]:
+        after = step(now[0], *before)
+        if lengths is None:
+            return after, after[0]
+        is_live = (lengths > now[1])[:, None]
+        kept = tuple(gl.where(is_live, new, old) for new, old in zip(after, before, strict=True))
+        return kept, gl.where(is_live, after[0], 0)
+
+    if rolls_loops.get():
+        state, stacked = scan(
+            advance, state, (projected, projected.context.arange(len(projected))), reverse=is_backward
+        )
+    else:
+        outputs = {}
+        for time in range(len(projected))[:: -1 if is_backward else 1]:
+            state, outputs[time] = advance(state, (projected[time], time))
+        stacked = gl.stack([outputs[time] for time in sorted(outputs)])
     if lengths is not None:  # As in ONNX Runtime, an empty sample ends with zeros.
         state = tuple(gl.where((lengths > 0)[:, None], part, 0) for part in state)
-    return (gl.stack([outputs[time] for time in sorted(outputs)]), *state)
+    return (stacked, *state)

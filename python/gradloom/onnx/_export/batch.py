@@ -2,18 +2,16 @@
 
 The batch spreads from the inputs through each op, and also backwards into tensors that only repeat a value along it,
 such as an RNN's first state. If every op then treats the samples one by one, the graph holds for any batch size.
+This is all that a finished graph can show. A model can be built again, and `probing` does that for any axis.
 """
 
 import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from ... import _core
 from .elementwise import ELEMENTWISE
-
-Handle = _core.Tensor
-
-MARKERS = ("stop_gradient", "custom_gradient", "gradient")
+from .program import Handle, Program, operands
+from .terms import Size, axis_named
 
 
 class Place(NamedTuple):
@@ -28,12 +26,24 @@ class FixedBatchError(Exception):
         super().__init__(f"the {node.op} {node} ties the graph to one batch size")
 
 
-def operands(node: Handle) -> list[Handle]:
-    """The inputs that the value depends on."""
-    return [] if node.op == "random" else node.inputs[:1] if node.op in MARKERS else node.inputs
+def free_batch(program: Program) -> None:
+    """Replaces the sizes and positions that grow with the batch by terms."""
+    places = _places(*([node.source for node in part] for part in (program.nodes, program.inputs, program.outputs)))
+    batch, size = axis_named("batch"), program.inputs[0].shape[0]
+
+    def grown(number: int) -> Size:
+        return batch * (number // size) if number else 0
+
+    for node in program.nodes:
+        if place := places.get(node.source.id):
+            node.shape = tuple(grown(count) if axis == place.axis else count for axis, count in enumerate(node.shape))
+            if node.op == "slice" and node.attrs["axis"] == place.axis:
+                node.attrs |= {key: grown(node.attrs[key]) for key in ("start", "end")}
+            elif node.op == "assemble" and node.attrs["axis"] == place.axis:
+                node.attrs["gaps"] = list(map(grown, node.attrs["gaps"]))
 
 
-def batch_places(nodes: list[Handle], inputs: list[Handle], outputs: list[Handle]) -> dict[int, Place]:
+def _places(nodes: list[Handle], inputs: list[Handle], outputs: list[Handle]) -> dict[int, Place]:
     """By node id. The batch is axis 0 of the first input, and of each other that has its size there, if that works."""
     if not inputs or not inputs[0].shape or not inputs[0].shape[0]:
         raise FixedBatchError((inputs or outputs)[0])

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 
 from .._values import FLOAT_DTYPES
-from .writer import Handle, Writer
+from .program import Node
+from .writer import Writer
 
 Formula = Callable[..., str]
 
@@ -113,7 +114,7 @@ _WHOLE: dict[str, Formula] = {
 ELEMENTWISE = {"cast", *_LOGIC, *_REAL, *_WHOLE}
 
 
-def write_elementwise(w: Writer, node: Handle, *operands: str) -> str:
+def write_elementwise(w: Writer, node: Node, *operands: str) -> str:
     dtype = node.inputs[-1].dtype
     if node.op == "cast":
         return w.cast(operands[0], dtype, node.dtype)

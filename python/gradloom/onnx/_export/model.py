@@ -1,27 +1,24 @@
-"""Turning a graph into a ModelProto, and writing it."""
+"""`save` writes a finished graph, and `export` a model that it can build at other sizes."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, TypeVar
-
-from onnx import ModelProto, TensorProto, ValueInfoProto, external_data_helper, helper, numpy_helper
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from ... import _core
-from ..._files import replacing
 from ..._frontend import Graph
-from ..._version import __version__
+from .._model import Model
 from .._values import UnsupportedError
-from .batch import FixedBatchError, batch_places, operands
+from .batch import FixedBatchError, free_batch
+from .checking import Checker
+from .file import write_file
+from .fitting import FixedAxisError
+from .interface import DynamicAxes, Interface, labels_of
 from .primitives import RULES
-from .writer import Handle, Writer
-
-T = TypeVar("T")
-
-_OPSET, _IR_VERSION = 19, 9
-_MAX_INLINE_BYTES = 2**31 - 2**27  # A protobuf holds 2 GiB, and the nodes need some of it.
-_HINTS = {"update_state": " (a layer is in training mode; call eval() first)", "host_call": " (a numpy_op)"}
+from .probing import Bounds, Probes
+from .program import Program, read_program
+from .proto import model_of, output_name
 
 
 def save(
@@ -34,93 +31,118 @@ def save(
 ) -> None:
     """Writes a forward graph with the weights that it has now. Inputs are listed in the order they were made.
 
-    The file takes any batch size if the graph treats its samples one by one. `any_batch=True` insists on that, and
-    False keeps the graph's size. `external_data` puts the weights in PATH.data, by default only near 2 GiB.
+    The file takes any batch size if the graph treats its samples one by one, and a warning says if it does not.
+    `any_batch=True` insists on that, and False keeps the graph's size. Other axes are fixed; `export` can free them.
+    `external_data` puts the weights in PATH.data, by default only near 2 GiB.
     """
     if not isinstance(graph, Graph):
-        raise TypeError(f"save: expected a path and then a forward graph, from ctx.graph, not {type(graph).__name__}")
+        raise TypeError(
+            f"save: expected a path and then a forward graph, from ctx.graph, not {type(graph).__name__}; "
+            "gl.onnx.export takes a model"
+        )
     if graph._handle.params or not graph.outputs:
         raise ValueError("save: expected a forward graph with outputs, not one that computes gradients or trains")
-    if not all(isinstance(text, str) for entry in (metadata or {}).items() for text in entry):
-        raise TypeError("save: ONNX metadata maps strings to strings")
-    model = _model_of(graph, any_batch)
-    helper.set_model_props(model, dict(metadata or {}))
-    constants = (node.attribute[0].t for node in model.graph.node if node.op_type == "Constant")
-    tensors = [*model.graph.initializer, *constants]
-    if external_data is None:
-        external_data = sum(len(tensor.raw_data) for tensor in tensors) > _MAX_INLINE_BYTES
-    with ExitStack() as files:
-        temporary = files.enter_context(replacing(path))
-        if external_data:
-            beside = Path(f"{os.fspath(path)}.data")
-            _move_data(tensors, files.enter_context(replacing(beside)), beside.name)
-        temporary.write_bytes(model.SerializeToString())
+    _check_metadata("save", metadata)
+    with _named("save"):
+        program = read_program(graph._handle.outputs, RULES)
+    if any_batch is not False and (doubt := _free_batch(program, bool(any_batch))):
+        warnings.warn(f"save: {doubt}. gl.onnx.export builds the model at other sizes", stacklevel=2)
+    write_file(path, model_of(program), metadata, external_data)
 
 
-def _model_of(graph: Graph, any_batch: bool | None) -> ModelProto:
-    outputs = graph._handle.decomposed_outputs(set(RULES))
-    every = _core.topological_order(outputs)
-    output_ids = {node.id for node in outputs}
-    nodes = _needed(every, set(output_ids), lambda node: ([x.id for x in operands(node)], [node.id]))
-    if refused := sorted({node.op for node in nodes} - RULES.keys() - {"input", "param"}):
-        raise UnsupportedError("save: ONNX has no form for " + ", ".join(op + _HINTS.get(op, "") for op in refused))
-    inputs = sorted((node for node in nodes if node.op == "input"), key=lambda node: node.id)
+def export(
+    model: Callable[..., Any],
+    inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    size_ranges: Mapping[str, Bounds] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    external_data: bool | None = None,
+) -> None:
+    """Writes a model, which is any function of tensors, as a file that takes other sizes than the example's.
+
+    `inputs` is an example: a tensor or an array, a tuple of them, or a dict to pass as keywords. `dynamic_axes`, such
+    as {"ids": {0: "batch", 1: "sequence"}}, is by default the batch, or an imported model's own. `size_ranges`, such as
+    {"sequence": (1, 2048)}, limits an axis, which otherwise takes what the model does. The model is called many times.
+    An axis that cannot be dynamic raises ValueError, naming the op in the way.
+    """
+    if not callable(model):
+        raise TypeError(f"export: expected a model, its example inputs and a path, not {type(model).__name__} first")
+    _check_metadata("export", metadata)
+    interface = Interface(model, inputs, input_names)
+    axes = interface.declared_axes() if dynamic_axes is None else dynamic_axes
+    if not isinstance(axes, Mapping):
+        raise TypeError(f"export: dynamic_axes must be a dict with the names of inputs as its keys, not {axes!r}")
+    interface.choose_axes(axes)
+    bounds = _checked_bounds(size_ranges or {}, interface.sizes)
+    with _named("export"):
+        program = interface.build(interface.sizes)
+    own = [value.name for value in model.outputs] if isinstance(model, Model) else interface.output_keys
+    names = _output_names(program, own, output_names or ())
+    if unknown := axes.keys() - {*interface.names, *names}:
+        raise ValueError(f"export: dynamic_axes names {sorted(unknown)}, and the model has {interface.names + names}")
+    labels = {}
+    for name, node in zip(names, program.outputs, strict=True):
+        # An input's name for an axis goes only to one of the same size, as a runtime relies on that.
+        asked = labels_of(name, axes.get(name, {}), len(node.shape))
+        labels[name] = {axis: label for axis, label in asked.items() if label not in interface.sizes}
+    if interface.sizes:
+        with _named("export"):
+            probes = Probes(interface.build, interface.sizes, bounds)
+            program = probes.program(Checker(interface.context, interface.examples).agrees)
+    write_file(path, model_of(program, names, labels), metadata, external_data)
+
+
+def _free_batch(program: Program, insists: bool) -> str | None:
+    """Returns what the user may not expect of the file."""
+    batch = program.inputs[0].shape[:1] if program.inputs else ()
     try:
-        writer = Writer({} if any_batch is False else batch_places(nodes, inputs, outputs))
+        free_batch(program)
     except FixedBatchError as error:
-        if any_batch:
-            raise ValueError(f"save: {error}") from None
-        writer = Writer({})
-    writer.batch_input = inputs[0] if writer.places else None
-    # The interface gets its names first, so that nothing else takes them.
-    writer.names.update((node.id, writer.unique(node.name or "input")) for node in inputs)
-    output_names = [writer.unique(node.name if node.name and node.inputs else "output") for node in outputs]
-    parameters = [node for node in nodes if node.op == "param"]
-    writer.names.update((node.id, writer.unique(node.name or "parameter")) for node in parameters)
-    for node in nodes:
-        if node.id in writer.names:
-            continue
-        if 0 in node.shape:  # Runtimes refuse many ops that give nothing.
-            writer.names[node.id] = writer.filled(node, 0)
-        else:
-            writer.names[node.id] = RULES[node.op](writer, node, *(writer.names[x.id] for x in operands(node)))
-        if node.name and node.inputs and node.id not in output_ids:  # So that `load` can be asked for it.
-            name = writer.unique(node.name)
-            writer.nodes.append(helper.make_node("Identity", [writer.names[node.id]], [name]))
-            writer.names[node.id] = name
-    for node, name in zip(outputs, output_names, strict=True):
-        writer.nodes.append(helper.make_node("Identity", [writer.names[node.id]], [name]))
-    model = ModelProto(ir_version=_IR_VERSION, producer_name="gradloom", producer_version=__version__)
-    model.opset_import.append(helper.make_opsetid("", _OPSET))
-    model.graph.name = "gradloom"
-    model.graph.node.extend(_needed(writer.nodes, set(output_names), lambda node: (node.input, node.output)))
-    model.graph.input.extend(_declared(writer, node, writer.names[node.id]) for node in inputs)
-    model.graph.output.extend(_declared(writer, node, name) for node, name in zip(outputs, output_names, strict=True))
-    model.graph.initializer.extend(numpy_helper.from_array(node.read(), writer.names[node.id]) for node in parameters)
-    return model
+        if insists:
+            raise ValueError(f"save: {error}; gl.onnx.export builds the model at other sizes") from None
+        return f"{error}, which the file keeps (any_batch=False says so)" if batch else None
+    if batch == (1,) and not insists:
+        return "a batch of one cannot show if the model mixes samples; the file assumes not (any_batch=True says so)"
+    return None
 
 
-def _needed(nodes: list[T], wanted: set[Any], ends: Callable[[T], tuple[Iterable[Any], Iterable[Any]]]) -> list[T]:
-    """The nodes that `wanted` depends on. `ends` gives what a node reads and what it makes."""
-    for reads, makes in map(ends, reversed(nodes)):
-        if not wanted.isdisjoint(makes):
-            wanted.update(reads)
-    return [node for node in nodes if not wanted.isdisjoint(ends(node)[1])]
+def _output_names(program: Program, own: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    count = len(program.outputs)
+    if isinstance(chosen, str) or len(chosen) > count:
+        raise ValueError(f"export: output_names must list at most {count} names, not {chosen!r}")
+    names = [*chosen, *(own or [output_name(node) for node in program.outputs])[len(chosen) :]]
+    return [f"{name}_{place}" if name in names[:place] else name for place, name in enumerate(names)]
 
 
-def _declared(writer: Writer, node: Handle, name: str) -> ValueInfoProto:
-    shape: list[int | str] = list(node.shape)
-    if node.id in writer.places:
-        shape[writer.places[node.id].axis] = "batch"
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(node.dtype), shape)
+def _checked_bounds(size_ranges: Mapping[str, Bounds], sizes: Mapping[str, int]) -> dict[str, Bounds]:
+    checked = {}
+    for name, pair in size_ranges.items():
+        if name not in sizes:
+            raise ValueError(f"export: size_ranges names {name!r}, and the dynamic axes are {list(sizes)}")
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"export: size_ranges[{name!r}] must be a pair (least, greatest), not {pair!r}")
+        low, high = checked[name] = (_bound(pair[0]), _bound(pair[1]))
+        if not 1 <= (1 if low is None else low) <= sizes[name] <= (sizes[name] if high is None else high):
+            raise ValueError(f"export: size_ranges[{name!r}] must be positive and hold the example's {sizes[name]}")
+    return checked
 
 
-def _move_data(tensors: list[TensorProto], temporary: Path, location: str) -> None:
-    with temporary.open("wb") as file:
-        for tensor in tensors:
-            if len(data := tensor.raw_data) < 1024:  # Shape inference needs the small ones inline.
-                continue
-            file.write(bytes(-file.tell() % 64))
-            external_data_helper.set_external_data(tensor, location, file.tell(), len(data))
-            file.write(data)
-            tensor.ClearField("raw_data")
+def _bound(given: int | None) -> int | None:
+    return None if given is None else _core.integer(given)
+
+
+def _check_metadata(caller: str, metadata: Mapping[str, str] | None) -> None:
+    if not all(isinstance(text, str) for entry in (metadata or {}).items() for text in entry):
+        raise TypeError(f"{caller}: ONNX metadata maps strings to strings")
+
+
+@contextmanager
+def _named(caller: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, FixedAxisError) as error:
+        raise UnsupportedError(f"{caller}: {error}") from error.__cause__
