@@ -84,6 +84,7 @@ def scores(x):
 
 FUNCTIONS = {
     "mean of all": lambda x: x.mean(),
+    "loss": lambda x: gl.l1_loss(x, gl.tanh(x)),
     "variance": lambda x: gl.var(x, axis=1, correction=0) + gl.std(x, axis=(1, 2), correction=1)[:, None],
     "scaled by sizes": lambda x: x / math.sqrt(x.shape[1]) + math.log(x.shape[1]) + x * len(x) / x.shape[1],
     "last and reversed": lambda x: x[:, -1:] + x[:, ::-1] + x[::-1],

@@ -1,9 +1,12 @@
 """Making one program for all sizes out of builds that have the same structure."""
 
+import math
 import operator
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from .numbers import Numbers, UnexplainedError
@@ -64,8 +67,11 @@ class Fit:
         self._sizes, self._builds = sizes, builds
         self._numbers = Numbers({name: tuple(point[name] for point in sizes) for name in sizes[0]})
         self._fitted: dict[Node, Node] = {}
-        for versions in zip(*(build.all_nodes() for build in builds), strict=True):
-            self._fitted[versions[0]] = self._node(versions)
+        every = list(zip(*(build.all_nodes() for build in builds), strict=True))
+        for versions in every:  # All shapes come first, as a number may follow one that lies further on.
+            self._fitted[versions[0]] = self._shaped(versions)
+        for versions in every:
+            self._fit_values(self._fitted[versions[0]], versions)
         self.program = self._mapped(builds[0])
 
     def _mapped(self, program: Program) -> Program:
@@ -73,25 +79,28 @@ class Fit:
         nodes, inputs, outputs = ([self._fitted[node] for node in part] for part in parts)
         return Program(nodes, inputs, outputs)
 
-    def _node(self, versions: Sequence[Node]) -> Node:
-        first = versions[0]
+    def _shaped(self, versions: Sequence[Node]) -> Node:
+        first, shapes = versions[0], [version.shape for version in versions]
         inputs, body = [self._fitted[x] for x in first.inputs], first.body and self._mapped(first.body)
         node = replace(first, inputs=inputs, attrs=dict(first.attrs), body=body)
-        part, values = "shape", list[Any](version.shape for version in versions)
-        try:
+        with self._explaining(first, "shape", shapes):
             self._note_sizes(node, versions)
-            node.shape = self._numbers.shape(values)
-            for part in MAY_VARY.get(node.op, ()):
-                node.attrs[part] = self._attribute(node, values := [version.attrs[part] for version in versions])
-            if node.op == "constant" and any(version.source.id != first.source.id for version in versions):
-                part, values = "values", [version.source.read() for version in versions]
-                if not all(are_equal(values[0], array) for array in values):
-                    pattern = Pattern(node, values, self._numbers)
-                    node.op, node.attrs = "pattern", {"write": pattern.write}
-                    self.stored_axes |= pattern.stored_axes
-        except UnexplainedError:
-            raise self._error(first, part, values) from None
+            node.shape = self._numbers.shape(shapes)
         return node
+
+    def _fit_values(self, node: Node, versions: Sequence[Node]) -> None:
+        first = versions[0]
+        for key in MAY_VARY.get(node.op, ()):
+            with self._explaining(first, key, values := [version.attrs[key] for version in versions]):
+                node.attrs[key] = self._attribute(node, values)
+        if node.op != "constant" or all(version.source.id == first.source.id for version in versions):
+            return
+        arrays = [version.source.read() for version in versions]
+        if not all(are_equal(arrays[0], array) for array in arrays):
+            with self._explaining(first, "values", arrays):
+                pattern = Pattern(node, arrays, self._numbers)
+            node.op, node.attrs = "pattern", {"write": pattern.write}
+            self.stored_axes |= pattern.stored_axes
 
     def _attribute(self, node: Node, values: Sequence[Any]) -> Any:
         if node.op == "literal":
@@ -112,11 +121,24 @@ class Fit:
                     stride, span = attrs["stride"][side], (attrs["kernel"][side] - 1) * attrs["dilation"][side] + 1
                     parts = [before, after, stride - span]
                     self._numbers.note([x.shape[2 + side] for x in versions], _total([size, *parts]) // stride)
+        elif node.op == "sum":  # A mean divides by this.
+            summed = [node.inputs[0].shape[axis] for axis in node.attrs["axes"]]
+            if terms := [size for size in summed if isinstance(size, Term)]:
+                counts = [math.prod(x.inputs[0].shape[axis] for axis in node.attrs["axes"]) for x in versions]
+                fixed = math.prod(size for size in summed if not isinstance(size, Term))
+                self._numbers.note(counts, reduce(operator.mul, terms) * fixed)
         elif node.op == "assemble":
             axis = node.attrs["axis"]
             if any(isinstance(piece.shape[axis], Term) for piece in node.inputs):
                 totals = [sum(piece.shape[axis] for piece in x.inputs) for x in versions]
                 self._numbers.note(totals, _total([piece.shape[axis] for piece in node.inputs]))
+
+    @contextmanager
+    def _explaining(self, node: Node, part: str, values: Sequence[Any]) -> Iterator[None]:
+        try:
+            yield
+        except UnexplainedError:
+            raise self._error(node, part, values) from None
 
     def _error(self, node: Node, part: str, values: Sequence[Any]) -> FixedAxisError:
         same = are_equal if part == "values" else operator.eq

@@ -117,6 +117,7 @@ class Numbers:
             yield np.log(x), Term("Log", (_real(term),))
             # A mean scales its operands by this when their sum overflows.
             bound, bound_term = 2 ** np.ceil(np.log2(x)), _real(Term("power_of_two", (term,)))
+            yield bound, bound_term
             yield 1 / bound, Term("Reciprocal", (bound_term,))
             yield x / bound, Term("Div", (_real(term), bound_term))
         for (x, term), (other, other_term) in itertools.permutations(known, 2):

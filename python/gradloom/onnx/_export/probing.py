@@ -54,7 +54,7 @@ class Probes:
         self._small = dict(example)
         for axis in self._axes:
             for size in (axis.low + 2 * axis.step, axis.low + axis.step):
-                if size <= (self._bounds.get(axis.name, (None, None))[1] or size) and self._at(self._small, axis, size):
+                if size <= (self._asked(axis.name) or size) and self._at(self._small, axis, size):
                     self._small[axis.name] = size
                     break
         self._to_run = [self._example, self._build({axis.name: axis.low for axis in self._axes})]
@@ -77,11 +77,11 @@ class Probes:
             if not agrees(fit.program, build.program):
                 raise self._mismatch(build, alike)
         for axis in self._axes:
-            if axis.is_cut_short and axis.high is not None and axis.high < _AMPLE:
+            if axis.is_cut_short and axis.high is not None and axis.high < (self._asked(axis.name) or _AMPLE):
                 warnings.warn(
-                    f"export: the file takes a {axis.name!r} of up to {axis.high}, the largest that was checked; "
-                    "choose another limit with size_ranges",
-                    stacklevel=4,
+                    f"export: the file takes a {axis.name!r} of up to {axis.high}, the largest that was checked"
+                    + "; choose another limit with size_ranges" * (self._asked(axis.name) is None),
+                    stacklevel=3,
                 )
         return fit.program
 
@@ -103,7 +103,7 @@ class Probes:
 
     def _climb(self, axis: _Axis) -> None:
         """Finds the greatest size, and keeps the ladder that leads there."""
-        asked, step = self._bounds.get(axis.name, (None, None))[1], axis.step
+        asked, step = self._asked(axis.name), axis.step
         top = asked // step * step if asked else -(-max(_TOP, 2 * self._example.sizes[axis.name]) // step) * step
         drawn = (self._random.randrange(2**power, 2 ** (power + 1)) * step for power in range(top.bit_length()))
         wanted = {*drawn, *range(axis.low, axis.low + 3 * step, step), self._example.sizes[axis.name], top}
@@ -188,8 +188,11 @@ class Probes:
             self._cut(axis, reached)
 
     def _is_too_large(self, axis: _Axis, build: _Build) -> bool:
-        is_free = self._bounds.get(axis.name, (None, None))[1] is None
-        return is_free and build.constants > self._example.constants + _MOST_CONSTANTS
+        return self._asked(axis.name) is None and build.constants > self._example.constants + _MOST_CONSTANTS
+
+    def _asked(self, name: str) -> int | None:
+        """The greatest size that the user wants."""
+        return self._bounds.get(name, (None, None))[1]
 
     def _is_in_range(self, build: _Build) -> bool:
         return all(axis.low <= (size := build.sizes[axis.name]) <= (axis.high or size) for axis in self._axes)
