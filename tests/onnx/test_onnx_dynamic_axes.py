@@ -92,6 +92,7 @@ FUNCTIONS = {
     "every third": lambda x: x[:, ::3],
     "joined": lambda x: gl.concat([x, x[:, :1], x], 1).reshape(-1, 3),
     "padded": lambda x: gl.pad(x, [(0, 0), (2, 1), (0, 0)], mode="edge"),
+    "in blocks": lambda x: gl.pad(x, [(0, 0), (0, -x.shape[1] % 8), (0, 0)]).reshape(len(x), -1, 8, 3).sum(2),
     "along the sequence": lambda x: gl.softmax(x, 1) + gl.cumulative_sum(x, 1) + gl.sort(x, axis=1),
     "norm of the sequence": lambda x: gl.layer_norm(x.mT, x.shape[1]),
     "window": lambda x: gl.scaled_dot_product_attention(x, x, x, is_causal=True, window=20),
@@ -221,6 +222,7 @@ def test_dropout_stays_random(ctx, path):
         (lambda x: gl.tanh(x) if x.shape[1] % 2 else x, "tanh"),
         (lambda x: gl.tanh(x) if x.shape[1] == 1 else x, "sequence=1 .*tanh"),
         (lambda x: x * (2 if x.shape[1] > 3000 else 3), "literal .* multiply"),
+        (lambda x: -gl.negative(scores(x)) if x.shape[1] > 30000 else scores(x), "too large to check.*negative"),
         (lambda x: x * math.sin(x.shape[1]), "literal .* multiply"),
         (lambda x: x[:, :100].mean(1), "slice"),
         (lambda x: x[..., 0] + in_numpy(x, np.hanning(x.shape[1])), "constant .* add"),
@@ -232,6 +234,15 @@ def test_an_axis_that_cannot_be_dynamic_is_an_error_that_names_the_op(function, 
     with pytest.raises(gl.onnx.UnsupportedError, match=f"'sequence' cannot be dynamic: .*({message})"):
         gl.onnx.export(function, ctx.input((2, 6, 3), name="x"), path, dynamic_axes={"x": {1: "sequence"}})
     assert not path.exists()
+
+
+@pytest.mark.parametrize(("change", "op"), [(gl.tanh, "tanh"), (lambda x: x * 3, "multiply")])
+def test_a_branch_that_needs_both_axes_large_is_found(change, op, ctx, path):
+    def model(x):
+        return change(x) if min(x.shape) > 40 else x * 2
+
+    with pytest.raises(ValueError, match=f"cannot be dynamic: .*{op}"):
+        gl.onnx.export(model, ctx.input((2, 6), name="x"), path, dynamic_axes={"x": BOTH})
 
 
 def test_a_range_leaves_out_the_sizes_where_the_model_differs(ctx, path):

@@ -18,7 +18,7 @@ from .terms import Term
 Sizes = Mapping[str, int]
 
 _STORED = ("param", "state", "dequantize")
-_VIEWS = ("reshape", "broadcast", "permute", "literal", "constant")
+VIEWS = ("reshape", "broadcast", "permute", "literal", "constant")
 
 
 class FixedAxisError(ValueError):
@@ -41,7 +41,7 @@ def structure(program: Program) -> tuple[Hashable, ...]:
 def difference(one: Program, other: Program) -> str:
     """What sets the first apart, for an error."""
     mine, theirs = (Counter(node.op for node in program.all_nodes()) for program in (one, other))
-    ops = sorted((op for op in mine | theirs if mine[op] != theirs[op]), key=lambda op: op in _VIEWS)
+    ops = sorted((op for op in mine | theirs if mine[op] != theirs[op]), key=lambda op: op in VIEWS)
     if ops:
         return ", ".join(f"{mine[op]} {op} ops instead of {theirs[op]}" for op in ops[:4])
     pairs = list(zip(one.all_nodes(), other.all_nodes(), strict=True))
@@ -161,7 +161,7 @@ def _total(sizes: Sequence[Any]) -> Term:
 
 def _behind_views(node: Node) -> list[Node]:
     """The operands of an op that computes."""
-    found = [] if node.op in _VIEWS else list(node.inputs)
+    found = [] if node.op in VIEWS else list(node.inputs)
     for operand in found:
-        found += operand.inputs if operand.op in _VIEWS else []
+        found += operand.inputs if operand.op in VIEWS else []
     return found

@@ -20,7 +20,7 @@ from .terms import Size, Term, axis_named
 Column = tuple[int, ...]
 
 ROUNDING = {"float32": 2**-22, "float16": 2**-9, "bfloat16": 2**-6}  # Two units in the last place.
-_LONGEST_PERIOD = 8
+LONGEST_RUN = 16  # The builds have this many sizes in a row, which show how a number is rounded.
 
 
 class UnexplainedError(Exception):
@@ -74,7 +74,7 @@ class Numbers:
     def _formulas(self, y: Column) -> Iterator[Term]:
         """Simple ones come first."""
         known = list(self._known.items())
-        for form in (_linear, _rounded, _clamped, _periodic):
+        for form in (_linear, _rounded, _clamped, _remainder, _periodic):
             yield from (found for x, term in known if (found := form(y, x, term)))
         for (x, term), (other, other_term) in itertools.product(known, known):
             if found := _linear(y, tuple(map(operator.mul, x, other)), term * other_term):
@@ -164,10 +164,21 @@ def _clamped(y: Column, x: Column, term: Term) -> Term | None:
     return None
 
 
+def _remainder(y: Column, x: Column, term: Term) -> Term | None:
+    """y = (b ± x) % d + least, such as padding to a multiple. The builds have every rest of a small d."""
+    for sign in (1, -1):
+        offsets = [j - sign * i for i, j in zip(x, y, strict=True)]
+        d = math.gcd(*(offset - offsets[0] for offset in offsets))
+        least = max(max(y) - d + 1, 0)
+        if 1 < d <= LONGEST_RUN and least <= min(y):
+            return Term("Mod", (term * sign + (offsets[0] - least) % d, d)) + least
+    return None
+
+
 def _periodic(y: Column, x: Column, term: Term) -> Term | None:
-    """y = table[x % period], such as padding that evens out a size. Each entry must be seen at two sizes."""
+    """y = table[x % period], such as a strided window's padding. Each entry must be seen at two sizes."""
     pairs = set(zip(x, y, strict=True))
-    for period in range(2, _LONGEST_PERIOD + 1):
+    for period in range(2, LONGEST_RUN // 2 + 1):
         seen = [[j for i, j in pairs if i % period == rest] for rest in range(period)]
         if all(len(values) > 1 and len(set(values)) == 1 for values in seen):
             return Term("Gather", (tuple(values[0] for values in seen), Term("Mod", (term, period))))

@@ -5,21 +5,25 @@ work out for small ones. Builds with that structure are fitted, and so hold exac
 structure, the fitted program is run against it, which is cheap as those sizes are small.
 """
 
+import logging
 import math
 import random
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .fitting import Fit, FixedAxisError, Sizes, difference, structure
-from .program import Program
+from .fitting import VIEWS, Fit, FixedAxisError, Sizes, difference, structure
+from .numbers import LONGEST_RUN
+from .program import Node, Program
 from .terms import Extent
 
 Bounds = tuple[int | None, int | None]
 
-_TOP = 2**16  # An axis that holds up to here is taken to have no limit.
-_RUN = 16  # Sizes in a row, which show how a number is rounded.
+_TOP = 2**16 + 1  # An axis that holds up to here is taken to have no limit.
+_ROUND = 256  # Models often have a shortcut for a power of two.
+_MOST_TO_RUN = 2**29  # Elements of the largest tensor in a build that is run.
 _MOST_CONSTANTS = 2**22  # The ladder ends when the model has made this many more elements of constants.
 _AMPLE = 8192  # No warning is worth giving for a limit beyond this.
 
@@ -31,6 +35,7 @@ class _Build:
     structure: Hashable
     nodes: int
     constants: int
+    largest: int
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Probes:
                 if size <= (self._asked(axis.name) or size) and self._at(self._small, axis, size):
                     self._small[axis.name] = size
                     break
-        self._to_run = [self._example, self._build({axis.name: axis.low for axis in self._axes})]
+        self._to_run = [self._example, *map(self._build, (self._small, {axis.name: axis.low for axis in self._axes}))]
 
     def program(self, agrees: Callable[[Program, Program], bool]) -> Program:
         """`agrees` runs the fitted program against one build."""
@@ -73,9 +78,11 @@ class Probes:
                 self._cut(axis, max(build.sizes[axis.name] for build in alike))
             fit.program.extents[axis.name] = Extent(axis.low, axis.high, axis.step)
         others = {id(x): x for x in self._to_run if x and x.structure != general and self._is_in_range(x)}
-        for build in sorted(others.values(), key=lambda build: math.prod(build.sizes.values())):
+        for build in sorted(others.values(), key=self._effort):
+            if build.largest > max(_MOST_TO_RUN, self._example.largest):
+                raise self._mismatch(build, alike, "is too large to check, and is built otherwise")
             if not agrees(fit.program, build.program):
-                raise self._mismatch(build, alike)
+                raise self._mismatch(build, alike, "computes something else")
         for axis in self._axes:
             if axis.is_cut_short and axis.high is not None and axis.high < (self._asked(axis.name) or _AMPLE):
                 warnings.warn(
@@ -106,7 +113,13 @@ class Probes:
         asked, step = self._asked(axis.name), axis.step
         top = asked // step * step if asked else -(-max(_TOP, 2 * self._example.sizes[axis.name]) // step) * step
         drawn = (self._random.randrange(2**power, 2 ** (power + 1)) * step for power in range(top.bit_length()))
-        wanted = {*drawn, *range(axis.low, axis.low + 3 * step, step), self._example.sizes[axis.name], top}
+        wanted = {
+            *drawn,
+            _ROUND // step * step,
+            *range(axis.low, axis.low + 3 * step, step),
+            self._example.sizes[axis.name],
+            top,
+        }
         axis.high = top if asked else None
         for size in sorted(size for size in wanted if axis.low <= size <= top):
             if not (build := self._at(self._small, axis, size)):
@@ -155,7 +168,7 @@ class Probes:
         runs = {axis.name: self._run_of(axis) for axis in self._axes}
         points = [dict(zip(runs, sizes, strict=True)) for sizes in zip(*runs.values(), strict=True)]
         builds = [build for point in points if (build := self._build(point))]
-        if len(builds) < _RUN // 2:
+        if len(builds) < LONGEST_RUN // 2:
             raise self._refusal(None, next(point for point in points if not self._build(point)))
         counts = Counter(build.structure for build in builds)
         general = counts.most_common(1)[0][0]
@@ -165,12 +178,13 @@ class Probes:
         deviants = {build.structure: build for build in builds[::-1] if build.structure != general}
         for build in deviants.values():
             self._to_run += [self._at(self._small, axis, build.sizes[axis.name]) for axis in self._axes]
+        self._climb_together(counts)
         return general
 
     def _run_of(self, axis: _Axis) -> list[int]:
-        end = min(axis.base + _RUN * axis.step, axis.ladder[-1])
-        sizes = (list(range(axis.base, end, axis.step) or [axis.base]) * _RUN)[:_RUN]
-        return self._random.sample(sizes, _RUN)
+        end = min(axis.base + LONGEST_RUN * axis.step, axis.ladder[-1])
+        sizes = (list(range(axis.base, end, axis.step) or [axis.base]) * LONGEST_RUN)[:LONGEST_RUN]
+        return self._random.sample(sizes, LONGEST_RUN)
 
     def _climb_among(self, axis: _Axis, others: list[Sizes], known: Mapping[Hashable, int]) -> Iterator[_Build]:
         """Climbs again with the other axes large. The limit drops to the last size with a known structure."""
@@ -186,6 +200,26 @@ class Probes:
                     break
         if reached < axis.ladder[-1]:
             self._cut(axis, reached)
+
+    def _climb_together(self, known: Mapping[Hashable, int]) -> None:
+        """Climbs all ladders at once. If a new structure comes too late to be run, the limits drop below it."""
+        ladders = [
+            [x for x in axis.ladder if axis.base <= x < (axis.high or _TOP)] or [axis.base] for axis in self._axes
+        ]
+        passed = [ladder[0] for ladder in ladders]
+        for rung in range(0, max(map(len, ladders)), 2):
+            sizes = [ladder[min(rung, len(ladder) - 1)] for ladder in ladders]
+            if not (build := self._build(dict(zip(self._small, sizes, strict=True)))):
+                return
+            if build.structure not in known and build.largest <= _MOST_TO_RUN:
+                self._to_run.append(build)
+            elif build.structure not in known:
+                for axis, size in zip(self._axes, passed, strict=True):
+                    self._cut(axis, size)
+                return
+            if build.constants > self._example.constants + _MOST_CONSTANTS // 256:  # The next rung has far more.
+                return
+            passed = sizes
 
     def _is_too_large(self, axis: _Axis, build: _Build) -> bool:
         return self._asked(axis.name) is None and build.constants > self._example.constants + _MOST_CONSTANTS
@@ -207,7 +241,8 @@ class Probes:
     def _build(self, sizes: Sizes) -> _Build | None:
         if (key := tuple(sizes.values())) not in self._builds:
             try:
-                self._builds[key] = self._described(sizes, self._make(sizes))
+                with _without_logs():
+                    self._builds[key] = self._described(sizes, self._make(sizes))
             except Exception as error:  # However a model says that it does not take these sizes.
                 self._builds[key] = error
         return build if isinstance(build := self._builds[key], _Build) else None
@@ -215,7 +250,8 @@ class Probes:
     def _described(self, sizes: Sizes, program: Program) -> _Build:
         nodes = list(program.all_nodes())
         constants = sum(math.prod(node.shape) for node in nodes if node.op == "constant")
-        return _Build(sizes, program, structure(program), len(nodes), constants)
+        largest = max((math.prod(node.shape) for node in nodes if node.op == "input" or _is_work(node)), default=0)
+        return _Build(sizes, program, structure(program), len(nodes), constants, largest)
 
     def _refusal(self, name: str | None, sizes: Sizes) -> FixedAxisError:
         cause = self._builds[tuple(sizes.values())]
@@ -223,14 +259,33 @@ class Probes:
         error.__cause__ = cause if isinstance(cause, Exception) else None
         return error
 
-    def _mismatch(self, build: _Build, alike: list[_Build]) -> FixedAxisError:
-        names = [name for name, size in build.sizes.items() if size != self._small[name]] or list(build.sizes)
+    def _effort(self, build: _Build) -> tuple[int, int]:
+        """Among cheap builds, one that stands out on a single axis makes the clearest error."""
+        pairs = [(size, self._small[name]) for name, size in build.sizes.items()]
+        return math.prod(map(max, pairs)), sum(size != small for size, small in pairs)
+
+    def _mismatch(self, build: _Build, alike: list[_Build], fault: str) -> FixedAxisError:
         usual = min(alike, key=lambda other: math.prod(other.sizes.values()))
         return FixedAxisError(
-            names,
-            f"at {_shown(build.sizes)} the model computes something else than at {_shown(usual.sizes)}, with "
+            [axis.name for axis in self._axes if build.sizes[axis.name] < axis.base] or list(build.sizes),
+            f"at {_shown(build.sizes)} the model {fault} than at {_shown(usual.sizes)}, with "
             f"{difference(build.program, usual.program)}; size_ranges can leave such sizes out",
         )
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """PyTorch logs a traceback for each size that a module refuses, and here that is no fault."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _is_work(node: Node) -> bool:
+    return node.is_computed and node.op not in ("dequantize", "cast", *VIEWS)  # Those may only present a weight.
 
 
 def _boundary(good: int, bad: int, step: int, holds: Callable[[int], bool]) -> int:
