@@ -130,9 +130,9 @@ def test_an_inner_value_as_the_output(load):
 
 def test_everything_unsupported_is_listed_at_load(load):
     text = """g (float[2, 2] x, double[1] d, bool c) => (y, e) {
-        a = Det(x) b = NonZero(a) f = local.Secret(b) g = Relu<slope = 1.0>(f) h = Pad<mode = "mirror">(g, b)
+        a = Det(x) b = Neg(a) f = local.Secret(b) g = Relu<slope = 1.0>(f) h = Pad<mode = "mirror">(g, b)
         i = RandomUniformLike<seed = 1.0>(h) e = Identity(d)
-        y = If(c) <then_branch = t () => (u) { u = Unique(i) }, else_branch = e () => (v) { v = Identity(i) }>
+        y = If(c) <then_branch = t () => (u) { u = StringNormalizer(i) }, else_branch = e () => (v) { v = Identity(i) }>
     }"""
     with pytest.raises(gl.onnx.UnsupportedError) as refusal:
         load(text)
@@ -141,8 +141,7 @@ def test_everything_unsupported_is_listed_at_load(load):
         "RandomUniformLike attribute seed",
         "Relu attribute slope",
         "op Det",
-        "op NonZero",
-        "op Unique",
+        "op StringNormalizer",
         "op local.Secret",
         "dtype float64 ('d')",
     ]
@@ -189,7 +188,8 @@ def test_a_branch_on_an_input(compare, condition):
 def test_a_loop_that_stops_early(compare):
     body = """y, all = Loop(limit, yes, x) <body = b (int64 i, bool go, float[3] v) => (more, w, u) {
         more = Less(i, two) w = Add(v, x) u = Neg(v) }>"""
-    compare(body, {"x": normal(3)}, "y, all", limit=np.array(9), yes=np.array(True), two=np.array(2))
+    for limit in (9, 2**63 - 1):
+        compare(body, {"x": normal(3)}, "y, all", limit=np.array(limit), yes=np.array(True), two=np.array(2))
 
 
 @pytest.mark.parametrize(

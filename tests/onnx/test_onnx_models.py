@@ -129,6 +129,28 @@ def test_minilm_at_two_lengths():
     assert (ops.count("standardize"), ops.count("softmax"), ops.count("sum")) == (13, 6, 0)
 
 
+def test_a_piper_voice():
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    model, session, lengths = gl.onnx.load(gl.Context(), path), runtime_session(path), set()
+    unoptimized = runtime_session(path, optimized=False)
+
+    def speech(seed, counts, noise=0.0, pace=1.0):
+        phonemes = np.random.default_rng(seed).integers(1, 120, (len(counts), max(counts)))
+        return {"input": phonemes, "input_lengths": np.array(counts), "scales": np.float32([noise, pace, noise])}
+
+    for feeds in (speech(0, [21]), speech(1, [21]), speech(0, [21], pace=1.4), speech(2, [12, 7])):
+        (wanted,) = session.run(None, feeds)
+        # Samples lie in [-1, 1]. Some phonemes amplify rounding so much that ONNX Runtime differs from itself by 3e-4.
+        tolerance = 1e-4 + 3 * np.abs(unoptimized.run(None, feeds)[0] - wanted).max()
+        np.testing.assert_allclose(model.run(feeds), wanted, 0, tolerance, strict=True)
+        lengths.add(wanted.shape[-1])
+    assert len(lengths) == 4
+    np.testing.assert_allclose(model(**feeds).numpy(), wanted, 0, tolerance, strict=True)
+    first, second = (model.run(speech(0, [21], noise=0.7)) for _ in range(2))
+    assert 0.01 < np.abs(first).max() <= 1
+    assert not np.array_equal(first, second)
+
+
 def test_gradients_through_batch_norm_that_the_file_keeps(tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(conv_norm(2, 4, 3), nn.ReLU(), conv_norm(4, 4, 3, 2), nn.Flatten(), nn.Linear(36, 5))

@@ -1,5 +1,6 @@
 """The onnx package's own cases: each passes, or is refused for a reason that the manual gives."""
 
+import itertools
 import re
 import warnings
 from collections import Counter
@@ -16,17 +17,20 @@ MANUAL = ROOT / "docs" / "onnx.md"
 # The first that matches a refusal's message is the row of the manual's table that counts it.
 REASONS = {
     "An op that is not in the list above": r"(: |; )op [\w.]+(;|$)",
-    "A dtype that tensors do not have": r"dtype \w+ (\(|is not supported)",
-    "A sequence or optional as the model's input or output": r"as an input or output",
+    "float64, uint64, float8e8m0 or strings": r"dtype (float64|uint64|float8_e8m0fnu|string) (\(|is not supported)",
     "An opset before 11": r"version_converter",
     "`seed` on a random op": r"attribute seed",
     "A dilated `AveragePool` with `ceil_mode` and `count_include_pad`": r"AveragePool attribute dilations together",
 }
+# The dtype of the tensor that holds values of a dtype which tensors lack.
+CARRIERS = [(r"u?int(2|4|16)$|int8", "int32"), ("uint32", "int64"), (r"float[48]_", "float32")]
 # Their stored values are further from the exact ones than their tolerance allows.
 NOISY_CASES = r"test_dft_inverse(_opset19)?|test_attention_4d_causal_fp16(_expanded)?"
 
 
-def as_array(value):
+def as_value(value):
+    if value is None or isinstance(value, list):
+        return value and list(map(as_value, value))
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
@@ -34,26 +38,44 @@ def is_random(case):
     return any(node.op_type in ("Bernoulli", "RandomUniformLike") for node in case.model.graph.node)
 
 
+def check(case, got, wanted):
+    if wanted is None:
+        assert got is None
+    elif isinstance(wanted, list):
+        for pair in zip(got, wanted, strict=True):
+            check(case, *pair)
+    else:
+        if isinstance(got, gl.Tensor):
+            assert got.dtype.name == next(
+                (held for form, held in CARRIERS if re.match(form, wanted.dtype.name)), wanted.dtype.name
+            )
+            got = got.numpy()
+        else:
+            assert got.dtype == wanted.dtype
+        check_values(case, got, wanted)
+
+
+def check_values(case, got, wanted):
+    assert got.shape == wanted.shape
+    if is_random(case):
+        assert set(got.flat) <= {0, 1}
+    elif "float" not in wanted.dtype.name:
+        np.testing.assert_array_equal(got.astype(np.int64), wanted.astype(np.int64))
+    elif re.fullmatch(NOISY_CASES, case.name):
+        np.testing.assert_allclose(got, wanted, 0, np.finfo(got.dtype).eps * np.abs(wanted).max())
+    else:
+        # As in onnx's own runner, a bfloat16 result may be off by two units in the last place.
+        rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+        np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+
+
 def run_case(case, path):
+    """Both as tensors, for which the inputs are constants, and in stages, for which they are data."""
     path.write_bytes(case.model.SerializeToString())
-    ctx = gl.Context(threads=1)
-    model = gl.onnx.load(ctx, path)
-    for inputs, expected in case.data_sets:
-        results = model(*map(as_array, inputs))
-        results = results if isinstance(results, tuple) else (results,)
-        values = ctx.graph(*results).run()
-        for got, wanted in zip(values if len(results) > 1 else [values], map(as_array, expected), strict=True):
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-            if is_random(case):
-                assert set(got.flat) <= {0, 1}
-            elif got.dtype.kind in "biu":
-                np.testing.assert_array_equal(got, wanted)
-            elif re.fullmatch(NOISY_CASES, case.name):
-                np.testing.assert_allclose(got, wanted, 0, np.finfo(got.dtype).eps * np.abs(wanted).max())
-            else:
-                # As in onnx's own runner, a bfloat16 result may be off by two units in the last place.
-                rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
-                np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+    model = gl.onnx.load(gl.Context(threads=1), path)
+    for (inputs, expected), call in itertools.product(case.data_sets, (model, model.run)):
+        results = call(*map(as_value, inputs))
+        check(case, results if isinstance(results, tuple) else [results], as_value(list(expected)))
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +112,6 @@ def test_the_manual_gives_the_counts(outcomes):
 def test_the_manual_lists_the_supported_ops():
     section = MANUAL.read_text().partition("## Supported ops")[2].partition("\n## ")[0]
     listed = re.findall(r"\w+", " ".join(row.split("|")[2] for row in re.findall(r"^\|.*", section, re.M)[2:]))
-    supported = sorted(CONVERTERS.keys() - {"Apply", "Standardize"})
+    supported = sorted(CONVERTERS.keys() - {"Apply", "MaskedRead", "MaskedWrite", "Standardize"})
     assert sorted(listed) == supported
     assert f"{len(supported)} op types" in section

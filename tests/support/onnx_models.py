@@ -1,6 +1,7 @@
 """What the ONNX tests share: writing small models, and running a file in gradloom and in ONNX Runtime."""
 
 import gradloom as gl
+import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
@@ -14,9 +15,11 @@ def write_model(path, text, opset=18, **initializers):
     return path
 
 
-def runtime_session(path):
+def runtime_session(path, optimized=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
@@ -26,6 +29,14 @@ def run_model(ctx, model, feeds):
     used = {node.name for node in graph.nodes}
     results = graph.run({name: array for name, array in feeds.items() if name in used})
     return list(results) if isinstance(outputs, tuple) else [results]
+
+
+def check_run(model, session, feeds, tolerance=1e-5):
+    """`model.run` against ONNX Runtime, dtypes and shapes included."""
+    results = model.run(feeds)
+    for got, wanted in zip(results if isinstance(results, tuple) else [results], session.run(None, feeds), strict=True):
+        allowed = tolerance if wanted.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got, wanted, allowed, allowed, strict=True)
 
 
 def run_both(path, feeds):

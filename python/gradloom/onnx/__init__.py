@@ -6,7 +6,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("ONNX files need the onnx package: pip install 'gradloom[onnx]'", name="onnx") from error
 
 from ._export.model import export, save
-from ._model import Model, ValueInfo, load
+from ._model import Model, load
+from ._signature import ValueInfo
 from ._values import UnsupportedError
 
 __all__ = ["Model", "UnsupportedError", "ValueInfo", "export", "load", "save"]

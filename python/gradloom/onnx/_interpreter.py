@@ -1,7 +1,7 @@
 """Building a program's nodes as tensors, and finding beforehand everything that cannot be built."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from onnx import defs
 from .._frontend import Context
 from ._converters import CONVERTERS, Call
 from ._program import Node, Program
-from ._values import UnsupportedError, settled
+from ._readings import Readings
+from ._values import NeedsStages, UnsupportedError, settled
 
 OLDEST_OPSET = 11
 NEWEST_OPSET = 29  # The converters were written against the ops of this opset.
@@ -20,33 +21,41 @@ NEWEST_OPSET = 29  # The converters were written against the ops of this opset.
 Amend = Callable[[Node, list[Any], list[Any]], list[Any]]
 
 
-def run(
-    context: Context, values: dict[str, Any], program: Program, inputs: Sequence[Any], amend: Amend | None = None
-) -> list[Any]:
-    """Adds to `values`, which subgraphs share, as all names are unique."""
-    if len(inputs) != len(program.inputs):
-        raise ValueError(f"a subgraph with {len(program.inputs)} inputs is given {len(inputs)}")
-    values.update(zip(program.inputs, inputs, strict=True))
-    for node in program.nodes:
-        call = Call(context, node, partial(run, context, values, amend=amend), partial(_run_apart, context))
+@dataclass
+class Interpreter:
+    context: Context
+    values: dict[str, Any]  # Subgraphs share these, as all names are unique.
+    readings: Readings
+    amend: Amend | None = None
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+        self.values.update(program.bound(inputs))
+        for node in program.nodes:
+            self.build(node)
+        return [self.values[name] if name else None for name in program.outputs]
+
+    def build(self, node: Node) -> None:
+        inputs = [self.values[name] if name else None for name in node.inputs]
+        for name, result in self.results(node, inputs).items():
+            self.values[name] = settled(self.context, result)
+
+    def results(self, node: Node, inputs: list[Any], execute: Callable[..., list[Any]] | None = None) -> dict[str, Any]:
+        """With `execute`, which runs a subgraph on arrays, the node is computed now instead of being built."""
+        call = Call(self.context, node, self.readings, self.run, self._run_apart, execute)
         try:
             with np.errstate(all="ignore"):
-                results = CONVERTERS[node.op](call, given := [values[name] if name else None for name in node.inputs])
-            results = amend(node, given, results) if amend else results
+                results = CONVERTERS[node.op](call, inputs)
+            results = self.amend(node, inputs, results) if self.amend else results
             if any(node.outputs[len(results) :]):
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
-            for name, result in zip(node.outputs, results, strict=False):
-                if name:
-                    values[name] = result if isinstance(result, list) else settled(context, result)
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-            kind = next((kind for kind in (UnsupportedError, TypeError) if isinstance(error, kind)), ValueError)
-            raise kind(f"{node}: {error}") from error
-    return [values[name] if name else None for name in program.outputs]
+            kinds = (NeedsStages, UnsupportedError, TypeError, *([IndexError] if execute else []))
+            raise next((kind for kind in kinds if isinstance(error, kind)), ValueError)(f"{node}: {error}") from error
+        return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
-
-def _run_apart(context: Context, program: Program, constants: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
-    check_supported(program, [])
-    return run(context, constants, program, inputs)
+    def _run_apart(self, program: Program, constants: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
+        check_supported(program, [])
+        return replace(self, values=constants, amend=None).run(program, inputs)
 
 
 def check_supported(program: Program, other_problems: list[str]) -> None:

@@ -5,31 +5,27 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import ValueInfoProto
 
-from .._arrays import converted, natural_dtype
 from .._frontend import Context, Tensor, TensorLike
 from ..nn import Module
 from ..nn._module import frozen_leaf
-from ._interpreter import Amend, check_supported, run
+from ._interpreter import Amend, Interpreter, check_supported
 from ._linear_layers import linear_layers, rewired
+from ._masks import with_dense_assignments
 from ._patterns import with_fused_layers
 from ._program import Node, Parser, Program
 from ._pytorch import Origins, Recovery, without_copies
 from ._reader import read_model
-from ._values import TENSOR_DTYPES, DType, UnsupportedError, Value, as_tensor, dtype_of, is_float, name_of, settled
+from ._readings import Readings
+from ._runtime_ops import with_standard_ops
+from ._signature import Arguments, containers_of, described, type_problems
+from ._stages import StageCache, StagedRun
+from ._values import Typed, UnsupportedError, as_tensor, each, is_float, settled
 from ._weights import Trainable, chosen_weights, hint, untrained_values, weight_like
-
-
-class ValueInfo(NamedTuple):
-    """A size is a number, the name of a symbolic dimension, or None. What the file does not declare is None."""
-
-    name: str
-    shape: tuple[int | str | None, ...] | None
-    dtype: DType | None
 
 
 class Model(Module):
@@ -47,7 +43,8 @@ class Model(Module):
         as_stored: bool = False,
     ) -> None:
         self._context, self._path = context, os.fspath(path)
-        self._stored: dict[str, Value] = {}
+        self._stored: dict[str, Typed] = {}
+        self._stage_cache = StageCache()
         proto = read_model(path)
         self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
         try:
@@ -55,18 +52,19 @@ class Model(Module):
             program, names = parser.model(proto.graph, proto.opset_import)
             self.value_names = tuple(name for name, unique in names.items() if unique not in parser.constants)
             wanted = [value.name for value in proto.graph.output] if outputs is None else _chosen(outputs, names)
-            program = replace(program, outputs=[names[name] for name in wanted])
+            program = with_standard_ops(replace(program, outputs=[names[name] for name in wanted]), parser.unique)
             pruned = program.pruned()
             reads = pruned.reads()
             listed = [value.name for value in proto.graph.input if outputs is None or names[value.name] in reads]
             taken = [name for name in listed if names[name] in program.inputs]
             infos = (*proto.graph.value_info, *proto.graph.output, *proto.graph.input)
             declared = defaultdict(ValueInfoProto, {info.name: info for info in infos})
-            check_supported(pruned, [p for name in taken + wanted for p in _type_problems(declared[name])])
-            self._listed = {name: _described(name, declared[name]) for name in listed}
+            check_supported(pruned, [p for name in taken + wanted for p in type_problems(declared[name])])
+            self._listed = {name: described(name, declared[name]) for name in listed}
+            self._containers = {name: containers_of(declared[name]) for name in listed}
             self.inputs = tuple(self._listed[name] for name in taken)
             self.optional_inputs = tuple(value for value in self._listed.values() if value not in self.inputs)
-            self.outputs = tuple(_described(name, declared[name]) for name in wanted)
+            self.outputs = tuple(described(name, declared[name]) for name in wanted)
             program = replace(program, inputs=[names[name] for name in taken])
             producer, recovery = proto.producer_name, Recovery(proto.graph, parser)
             del proto, infos, declared, pruned  # Frees the file's copy of the weights before the context makes its own.
@@ -76,21 +74,24 @@ class Model(Module):
             raise kind(f"{path}: {error}") from None
 
     def forward(self, /, *positional: TensorLike, **named: TensorLike) -> Any:
-        names = [value.name for value in self.inputs]
-        given = dict(zip(names if len(positional) <= len(names) else self._listed, positional, strict=False)) | named
-        if len(positional) + len(named) != len(given) or not set(names) <= given.keys() <= self._listed.keys():
-            got = f"{len(positional)} by position" + (f" and {list(named)} by name" if named else "")
-            optional = f" and may take {[value.name for value in self.optional_inputs]}" * bool(self.optional_inputs)
-            raise TypeError(f"{self._path}: the model takes the inputs {names}{optional}, and was given {got}")
-        sizes: dict[str, int] = {}
-        fed = {name: self._checked(value, given[name], sizes) for name, value in self._listed.items() if name in given}
-        fed |= {name: takes[key](fed[key]) for name, takes in self._origins.items() for key in takes.keys() & fed}
-        amend = self._adapting() if self._adapters else None
-        results = run(self._context, self._stored | fed, self._program, [fed[name] for name in names], amend)
-        if any(isinstance(result, list) for result in results):
-            raise UnsupportedError(f"{self._path}: a sequence as an output is not supported")
-        tensors = tuple(as_tensor(self._context, result) for result in results)
+        fed, readings = self._arguments(positional, named, self._context), Readings(takes_chances=True)
+        interpreter = Interpreter(self._context, self._stored | fed, readings, self._adapting())
+        results = interpreter.run(self._program, [fed[name] for name in self._program.inputs])
+        tensors = tuple(each(lambda x: readings.guarded(as_tensor(self._context, x)), result) for result in results)
         return tensors[0] if len(tensors) == 1 else tensors
+
+    def run(self, /, *positional: Any, **named: Any) -> Any:
+        """Computes the outputs now, as arrays of the file's dtypes. Takes arrays by position, by name, or in a dict.
+
+        Sizes, branches and loops may depend on the data. The graphs that this builds are kept for later calls.
+        """
+        if len(positional) == 1 and isinstance(positional[0], Mapping) and not named:
+            named, positional = dict(positional[0]), ()
+        fed, cache = self._arguments(positional, named, None), self._stage_cache
+        with cache.one_run((self._program, self._stored, self._adapters, bool(self._adapters) and self.training)):
+            results = StagedRun(self._context, self._stored, self._adapting(), cache).results(self._program, fed)
+        arrays = tuple(each(np.array, result) for result in results)
+        return arrays[0] if len(arrays) == 1 else arrays
 
     def __repr__(self) -> str:
         inputs, outputs = ([value.name for value in values] for values in (self.inputs, self.outputs))
@@ -105,13 +106,16 @@ class Model(Module):
     def _linear_weights(self) -> dict[str, Tensor]:
         weights = {}
         for name, layer in linear_layers(self._program, self._stored).items():
-            (operand,) = run(self._context, dict(self._stored), layer.preparation, [])
+            interpreter = Interpreter(self._context, dict(self._stored), Readings(takes_chances=False))
+            (operand,) = interpreter.run(layer.preparation, [])
             if operand.ndim == 2 and is_float(operand):
                 matrix = as_tensor(self._context, operand)
                 weights[name] = matrix if layer.is_transposed else matrix.T
         return weights
 
-    def _adapting(self) -> Amend:
+    def _adapting(self) -> Amend | None:
+        if not self._adapters:
+            return None
         layers = linear_layers(self._program, self._stored)
         adapters = {node.outputs[0]: adapter for name, adapter in self._adapters.items() for node in layers[name].nodes}
 
@@ -166,7 +170,9 @@ class Model(Module):
         del stored
         program = recovery.restored(program).pruned() if recovery else plain
         # What a call may replace cannot be built into a fused layer.
-        self._program = with_fused_layers(program, {k: v for k, v in arrays.items() if k not in self._listed})
+        constants = {name: array for name, array in arrays.items() if name not in self._listed}
+        self._program = with_dense_assignments(with_fused_layers(program, constants), constants)
+        del constants
         floats, fixed = weight_like(self._program, arrays, takes_all=True), untrained_values(self._program)[1]
         self._origins: Origins = recovery.origins if recovery else {}
         if recovery:
@@ -189,31 +195,27 @@ class Model(Module):
                 self._stored[name] = (self._context.param if name in trained else self._context.state)(array, name=name)
             else:  # Copied, so that no mapping of the external data outlives the load.
                 value = settled(self._context, array)
-                self._stored[name] = value if isinstance(value, Tensor) else value.copy()
+                self._stored[name] = value.copy() if isinstance(value, np.ndarray) else value
 
-    def _checked(self, declared: ValueInfo, given: TensorLike, sizes: dict[str, int]) -> Tensor:
-        """`sizes` holds the symbolic dimensions that earlier inputs have bound."""
-        subject = f"{self._path}: input {declared.name!r}"
-        if not isinstance(given, Tensor):
-            array = np.asarray(given)
-            like = self._context.input((), natural_dtype(array) if declared.dtype is None else declared.dtype)
-            try:
-                given = self._context.constant(converted(array, like._handle))
-            except TypeError:
-                raise TypeError(f"{subject} must be {like.dtype}, not {array.dtype}") from None
-        if given.context is not self._context:
-            raise ValueError(f"{subject} belongs to another context than the model")
-        if declared.dtype is not None and given.dtype != declared.dtype:
-            raise TypeError(f"{subject} must be {declared.dtype}, not {given.dtype}")
-        if declared.shape is None:
-            return given
-        pairs = list(zip(declared.shape, given.shape, strict=False))
-        if given.ndim != len(declared.shape) or any(isinstance(size, int) and size != got for size, got in pairs):
-            raise ValueError(f"{subject} must have shape {declared.shape}, not {given.shape}")
-        for size, got in pairs:
-            if isinstance(size, str) and sizes.setdefault(size, got) != got:
-                raise ValueError(f"{subject} has shape {given.shape}, and {size!r} is already {sizes[size]}")
-        return given
+    def _arguments(
+        self, positional: Sequence[Any], named: Mapping[str, Any], context: Context | None
+    ) -> dict[str, Any]:
+        names = [value.name for value in self.inputs]
+        given = dict(zip(names if len(positional) <= len(names) else self._listed, positional, strict=False)) | {
+            **named
+        }
+        if len(positional) + len(named) != len(given) or not set(names) <= given.keys() <= self._listed.keys():
+            got = f"{len(positional)} by position" + (f" and {list(named)} by name" if named else "")
+            optional = f" and may take {[value.name for value in self.optional_inputs]}" * bool(self.optional_inputs)
+            raise TypeError(f"{self._path}: the model takes the inputs {names}{optional}, and was given {got}")
+        arguments = Arguments(self._path, context)
+        fed = {
+            name: arguments.checked(value, self._containers[name], given[name])
+            for name, value in self._listed.items()
+            if name in given
+        }
+        fed |= {name: takes[key](fed[key]) for name, takes in self._origins.items() for key in takes.keys() & fed}
+        return fed | self._program.bound([fed[name] for name in names])
 
 
 def load(
@@ -243,19 +245,3 @@ def _chosen(outputs: str | Sequence[str], names: dict[str, str]) -> list[str]:
         if name not in names:
             raise ValueError(f"there is no value {name!r}{hint(name, names)}")
     return wanted
-
-
-def _type_problems(value: ValueInfoProto) -> Iterator[str]:
-    if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
-        yield f"{kind.removesuffix('_type')} as an input or output ({value.name!r})"
-    elif (dtype := _described(value.name, value).dtype) is not None and dtype.name not in TENSOR_DTYPES:
-        yield f"dtype {name_of(dtype)} ({value.name!r})"
-
-
-def _described(name: str, value: ValueInfoProto) -> ValueInfo:
-    tensor = value.type.tensor_type
-    # Converters write -1, "?" or "None" for sizes that are unknown and need not be equal.
-    sizes = [getattr(size, size.WhichOneof("value") or "dim_param") for size in tensor.shape.dim]
-    shape = tuple(None if size in ("", "?", "None") or str(size).startswith("-") else size for size in sizes)
-    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    return ValueInfo(name, shape if tensor.HasField("shape") else None, dtype)

@@ -5,7 +5,7 @@ initializers in one table.
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -57,12 +57,26 @@ class Program:
     def reads(self) -> set[str]:
         return set(self.outputs).union(*(node.reads() for node in self.nodes))
 
+    def bound(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        if len(inputs) != len(self.inputs):
+            raise ValueError(f"a subgraph with {len(self.inputs)} inputs is given {len(inputs)}")
+        return dict(zip(self.inputs, inputs, strict=True))
+
     def all_nodes(self) -> Iterator[Node]:
         """In order, with a subgraph's nodes before the node that holds them."""
         for node in self.nodes:
             for body in node.bodies:
                 yield from body.all_nodes()
             yield node
+
+    def with_bodies(self, change: Callable[["Program"], "Program"]) -> "Program":
+        """With `change` of each subgraph that its own nodes hold."""
+
+        def changed(node: Node) -> Node:
+            bodies = {key: change(body) for key, body in node.attributes.items() if isinstance(body, Program)}
+            return replace(node, attributes=node.attributes | bodies) if bodies else node
+
+        return replace(self, nodes=list(map(changed, self.nodes)))
 
     def pruned(self) -> "Program":
         """Without the nodes, and the outputs of nodes, that nothing needs."""

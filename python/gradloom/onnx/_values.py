@@ -1,25 +1,61 @@
 """What flows through an imported model: tensors, and small NumPy arrays for what is known while the graph is built."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from .. import _core
 from .._arrays import Array
 from .._frontend import Context, Tensor
 
-Value = Tensor | Array
 DType = np.dtype[Any]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 TENSOR_DTYPES = (*FLOAT_DTYPES, "int64", "int32", "uint8", "bool")
+# Dtypes that tensors lack, and the one that holds all the values of each.
+CARRIERS = {
+    **dict.fromkeys(("int2", "uint2", "int4", "uint4", "int8", "int16", "uint16"), "int32"),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"), "float32"),
+    "uint32": "int64",
+}
 # Shape arithmetic stays in NumPy. Anything larger than this is data, and is left to the graph.
 MAX_FOLDED_SIZE = 1024
 
 
 class UnsupportedError(ValueError, NotImplementedError):
     """A valid model uses something that gradloom cannot express, or a graph something that ONNX cannot."""
+
+
+class NeedsStages(UnsupportedError):
+    """One graph cannot hold a node, but `Model.run` can get past it with the values of the node's inputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Carried:
+    """Values of one of the dtypes in `CARRIERS`, in a tensor of the wider dtype."""
+
+    tensor: Tensor
+    dtype: DType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.ndim
+
+    @property
+    def size(self) -> int:
+        return self.tensor.size
+
+
+Value = Tensor | Array
+# A value with the dtype that the file gives it.
+Typed = Tensor | Array | Carried
 
 
 def dtype_of(element_type: int) -> DType:
@@ -30,6 +66,14 @@ def dtype_of(element_type: int) -> DType:
 
 def name_of(dtype: DType) -> str:
     return "string" if dtype.kind == "O" else dtype.name
+
+
+def fits_a_tensor(dtype: DType) -> bool:
+    return dtype.name in TENSOR_DTYPES or dtype.name in CARRIERS
+
+
+def carrier_of(dtype: DType) -> DType:
+    return np.dtype(CARRIERS[dtype.name]) if dtype.name in CARRIERS else tensor_dtype(dtype)
 
 
 def tensor_dtype(dtype: DType) -> DType:
@@ -46,32 +90,60 @@ def is_float(value: Value) -> bool:
     return value.dtype.name in (*FLOAT_DTYPES, "float64")
 
 
-def as_tensor(context: Context, value: Value) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    dtype = tensor_dtype(value.dtype)
-    if value.size == 1 or (value.size and not any(value.strides)):  # A literal, which the passes can see through.
-        number = value.flat[0]
-        return context.full(value.shape, float(number) if is_float(value) else number.item(), dtype)
-    return context.constant(value)
+def integer_range(dtype: DType) -> tuple[int, int]:
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
+    return int(limits.min), int(limits.max)
 
 
-def settled(context: Context, value: Value) -> Value:
+def each(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` of a value, of each item of a sequence, or of nothing in an empty optional."""
+    if isinstance(value, list):
+        return [function(item) for item in value]
+    return None if value is None else function(value)
+
+
+def in_carrier(value: Typed) -> Value:
+    if isinstance(value, Carried):
+        return value.tensor
+    return value.astype(CARRIERS[value.dtype.name]) if value.dtype.name in CARRIERS else value
+
+
+def carrying(tensor: Tensor, dtype: DType) -> Tensor | Carried:
+    """`tensor` holds only values that `dtype` has."""
+    return tensor if tensor.dtype == dtype else Carried(tensor, dtype)
+
+
+def wrapped(value: Value, dtype: DType) -> Typed:
+    """From the carrier back to `dtype`. Integers that have left its range wrap around."""
+    if not isinstance(value, Tensor):
+        return np.asarray(value).astype(dtype, copy=False)
+    if value.dtype != dtype and not is_float(value):
+        low, high = integer_range(dtype)
+        value = ((value - low) & (high - low)) + low
+    return carrying(value, dtype)
+
+
+def as_tensor(context: Context, value: Typed) -> Tensor:
+    if isinstance(held := in_carrier(value), Tensor):
+        return held
+    dtype = tensor_dtype(held.dtype)
+    if held.size == 1 or (held.size and not any(held.strides)):  # A literal, which the passes can see through.
+        number = held.flat[0]
+        return context.full(held.shape, float(number) if is_float(held) else number.item(), dtype)
+    return context.constant(held)
+
+
+def as_array(value: Typed) -> Array:
+    """What the value is now."""
+    return value.tensor.numpy().astype(value.dtype) if isinstance(value, Carried) else np.asarray(value)
+
+
+def settled(context: Context, value: Typed) -> Typed:
     """Moves a large array into the context."""
-    is_data = value.size > MAX_FOLDED_SIZE and value.dtype.name in TENSOR_DTYPES
-    return as_tensor(context, value) if is_data else value
-
-
-def varying_source(value: Value) -> Any:
-    """A node that may give `value` another value on each run, or None."""
-    nodes = _core.topological_order([value._handle]) if isinstance(value, Tensor) else []
-    return next((node for node in nodes if node.op in ("input", "random", "host_call")), None)
-
-
-def known(value: Value) -> Array:
-    if (source := varying_source(value)) is not None:
-        raise UnsupportedError(
-            f"a shape or setting depends on the values in {source}, and it must be known when the graph is built;"
-            " pass that input as a NumPy array"
-        )
-    return np.asarray(value)
+    if not isinstance(value, np.ndarray) or value.size <= MAX_FOLDED_SIZE or not fits_a_tensor(value.dtype):
+        return value
+    if value.dtype.itemsize == 1 and CARRIERS.get(value.dtype.name) == "int32":  # Weights keep to a byte each.
+        low = integer_range(value.dtype)[0]
+        levels = context.constant((value.astype(np.int16) - low).astype(np.uint8))
+        return Carried(levels.astype("int32") + low, value.dtype)
+    return carrying(as_tensor(context, value), value.dtype)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from .._arrays import Array
-from ._converters import CONVERTERS, Fixed
-from ._program import Program
+from ._converters import CONVERTERS, SELECTING_OPS, Fixed
+from ._program import Node, Program
 from ._values import FLOAT_DTYPES
 
 Trainable = str | Iterable[str] | Callable[[str, Array], bool]
 
+_SHAPE_OPS = ("Shape", "Size")
 _MASKING_LEVEL = -1e4  # BERT's; later models use lower values.
 
 
@@ -39,15 +40,35 @@ def untrained_values(program: Program) -> tuple[set[str], set[str]]:
     """The values that decide shapes or settings, and those that an op takes as fixed, such as running statistics."""
     settings: set[str] = set()
     fixed: set[str] = set()
-    for node in reversed(list(program.all_nodes())):
+    nodes = list(program.all_nodes())
+    data = _data_values(program, nodes)
+    for node in reversed(nodes):
         converter = CONVERTERS[node.op]
-        is_setting = not settings.isdisjoint(filter(None, node.outputs)) and node.op not in ("Shape", "Size")
+        # A size that is worked out from data does not make settings of the weights that the data went through.
+        is_setting = node.op not in _SHAPE_OPS and any(
+            name in settings and name not in data for name in node.outputs if name
+        )
         for place, name in enumerate(node.inputs):
             if converter.takes_setting(place) or (is_setting and (node.op, place) != ("CastLike", 1)):
                 settings.add(name)
             elif converter.takes(place, Fixed):
                 fixed.add(name)
     return settings, fixed
+
+
+def _data_values(program: Program, nodes: list[Node]) -> set[str]:
+    """What depends on the values of an input, other than of one that serves only as a setting."""
+    programs = [program, *(body for node in nodes for body in node.bodies)]
+    computed = {name for each in programs for name in each.outputs}
+    for node in reversed(nodes):
+        if node.op not in _SHAPE_OPS and not computed.isdisjoint(filter(None, node.outputs)):
+            is_setting = CONVERTERS[node.op].takes_setting
+            computed.update(x for i, x in enumerate(node.inputs) if node.op in SELECTING_OPS or not is_setting(i))
+    data = computed & {name for each in programs for name in each.inputs}
+    for node in nodes:
+        if node.op not in _SHAPE_OPS and not data.isdisjoint(node.reads()):
+            data.update(filter(None, node.outputs))
+    return data
 
 
 def weight_like(program: Program, arrays: Mapping[str, Array], takes_all: bool) -> set[str]:

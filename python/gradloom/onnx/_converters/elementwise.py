@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and casts. On known values they fold with NumPy."""
+"""Arithmetic and comparisons. On known values they fold with NumPy."""
 
 import functools
 import math
@@ -9,8 +9,7 @@ import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
-from .._program import Node
-from .._values import TENSOR_DTYPES, UnsupportedError, Value, dtype_of, is_float, name_of, tensor_dtype, varying_source
+from .._values import Value, is_float
 from .registry import Call, Fixed, Wide, converts, formulas, widened
 
 # An op's function has the same name in NumPy and in gradloom. For most, that is the op's own in lower case.
@@ -23,8 +22,6 @@ _FUNCTIONS = {
     **{f"Bitwise{op}": f"bitwise_{op.lower()}" for op in ("And", "Or", "Xor")},
     **{"Mul": "multiply", "Neg": "negative", "Sub": "subtract"},
 }
-# Shape arithmetic may pass through these, though no tensor has them.
-_NUMPY_DTYPES = ("float64", "int8", "int16", "uint16", "uint32", "uint64")
 
 formulas(Value, BitwiseNot=lambda x: ~x)
 formulas(Tensor, Fixed, Clip=lambda x, low=None, high=None: gl.clip(x, low, high))
@@ -112,19 +109,3 @@ def _sinh(size: Tensor) -> Tensor:
 def _asinh(size: Tensor) -> Tensor:
     near = gl.log1p(size + size * size / (1 + gl.sqrt(size * size + 1)))
     return gl.where(size > 1e4, gl.log(size) + math.log(2), near)  # Beyond this, x * x + 1 is x * x.
-
-
-def _cast_problem(node: Node) -> str | None:
-    dtype = dtype_of(node.attributes["to"])
-    return None if dtype.name in TENSOR_DTYPES + _NUMPY_DTYPES else f"dtype {name_of(dtype)} (in Cast)"
-
-
-@converts("Cast", check=_cast_problem)
-@converts("CastLike")
-def cast(x: Value, like: Value | None = None, *, to: int = 0) -> Value:
-    dtype = dtype_of(to) if like is None else like.dtype
-    if dtype.name not in _NUMPY_DTYPES:
-        return x.astype(tensor_dtype(dtype))
-    if varying_source(x) is not None:
-        raise UnsupportedError(f"dtype {dtype.name} is not supported, other than in shape arithmetic")
-    return np.asarray(x).astype(dtype)

@@ -5,15 +5,15 @@ from typing import Any
 from onnx import FunctionProto, TypeProto, defs, helper
 
 from .._program import Parser
-from .._values import Value
+from .._values import Typed, Value
 from .registry import Call, Fixed, Wide, converts, widened
 
 _LAYERS = ("CausalConvWithState", "GeGLU", "GroupedMatMul", "LinearAttention", "SwiGLU")
 _WINDOWS = ("BlackmanWindow", "HammingWindow", "HannWindow")
 
 
-@converts(*_LAYERS, *_WINDOWS, "CenterCropPad", "DynamicQuantizeLinear", "LogCumSumExp")
-def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, ...]:
+@converts(*_LAYERS, *_WINDOWS, "CenterCropPad", "DynamicQuantizeLinear", "LogCumSumExp", "Pack", "Unpack")
+def expand(call: Call, *inputs: Typed | None, **attributes: Any) -> tuple[Any, ...]:
     """The body implements every attribute of the op's schema, and others were refused at load."""
     node = call.node
     schema: Any = defs.get_schema(node.op, node.opset)  # onnx's type stubs lack half of it.
@@ -32,7 +32,7 @@ def expand(call: Call, *inputs: Value | None, **attributes: Any) -> tuple[Any, .
     if not function.node:
         raise ValueError("its inputs or attributes do not fit its definition")
     parser = Parser()
-    results = iter(call.run_apart(parser.function(function, proto, node.opset), parser.constants, inputs))
+    results = iter(call.build_apart(parser.function(function, proto, node.opset), parser.constants, inputs))
     return tuple(next(results) if name else None for name in node.outputs)
 
 
@@ -51,5 +51,5 @@ def rotary_embedding(
     return expand(call, x, widened(cosines), widened(sines), *([] if positions is None else [positions]), **attributes)
 
 
-def _type_of(value: Value) -> TypeProto:
+def _type_of(value: Typed) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
-from .._values import Value, is_float
+from .._values import UnsupportedError, Value, is_float
 from .registry import Call, Fixed, along, axis_of, converts
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -98,6 +98,26 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduc
 @converts("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
     return scatter_rows(x, indices.shape[-1], _flat_indices(indices, x.shape), updates, reduction)
+
+
+def _mask_over(x: Tensor, mask: Tensor, fits: bool) -> Tensor:
+    if not fits or mask.shape != x.shape[: mask.ndim]:
+        raise UnsupportedError(f"this assignment to shape {x.shape} by a mask of shape {mask.shape} is not supported")
+    return mask.astype("bool").reshape(mask.shape, [1] * (x.ndim - mask.ndim))
+
+
+@converts("MaskedRead")
+def masked_read(x: Tensor, mask: Tensor, target: Tensor) -> Tensor:
+    """Not an ONNX op. What is computed outside the mask is dropped, and must send no NaN back as a gradient."""
+    fits = x.size == 1 or (x.ndim == target.ndim and x.shape[: mask.ndim] == mask.shape)
+    x = x.reshape(()) if x.size == 1 else x
+    return gl.where(_mask_over(target, mask, fits), x, gl.stop_gradient(x))
+
+
+@converts("MaskedWrite")
+def masked_write(x: Tensor, mask: Tensor, values: Tensor, read_mask: Tensor) -> Tensor:
+    """Not an ONNX op. `values` were computed from what was read through `read_mask`."""
+    return gl.where(_mask_over(x, mask, read_mask.shape == mask.shape), gl.broadcast_to(values, x.shape), x)
 
 
 @converts("TensorScatter")

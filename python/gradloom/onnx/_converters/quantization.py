@@ -1,4 +1,4 @@
-"""Linear quantization. Tensors can be uint8 or int32; stored weights can be any integer type."""
+"""Linear quantization, to integers of any width and to small floats."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,8 @@ import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
-from .._values import UnsupportedError, Value, chosen_dtype
+from .._values import Typed, UnsupportedError, Value, chosen_dtype, dtype_of
+from .casts import saturated
 from .registry import Call, Fixed, along, axis_of, converts, formulas
 from .windows import Window, conv
 
@@ -22,12 +23,6 @@ class Blocks(NamedTuple):
 
     axis: int = 1
     block_size: int = 0
-
-
-def _widened(call: Call, x: Value) -> Tensor:
-    if "int" not in x.dtype.name:
-        raise UnsupportedError(f"dtype {x.dtype.name} is not supported")
-    return call.tensor(x if x.dtype == np.uint8 else x.astype("int32")).astype("int32")
 
 
 def _spread(factors: Tensor, x: Value, axis: int, block_size: int = 0) -> Tensor:
@@ -47,20 +42,30 @@ def dequantize(call: Call, x: Value, scale: Fixed, zero: Zero = None, *, blocks:
 
 @converts("QuantizeLinear")
 def quantize(
-    x: Tensor, scale: Fixed, zero: Tensor | None = None, *, blocks: Blocks, output_dtype: int = 0, precision: int = 0
-) -> Tensor:
-    dtype = chosen_dtype(output_dtype, np.dtype("uint8") if zero is None else zero.dtype)
+    call: Call,
+    x: Tensor,
+    scale: Fixed,
+    zero: Typed | None = None,
+    *,
+    blocks: Blocks,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Typed:
+    dtype = dtype_of(output_dtype) if output_dtype else np.dtype("uint8") if zero is None else zero.dtype
     working = chosen_dtype(precision, scale.dtype)
-    levels = gl.round(x.astype(working) / _spread(scale, x, *blocks).astype(working)).astype("float32")
+    levels = (x.astype(working) / _spread(scale, x, *blocks).astype(working)).astype("float32")
+    levels = gl.round(levels) if "int" in dtype.name else levels
     if zero is not None:
-        levels = levels + _spread(zero, x, *blocks)
-    return gl.clip(levels, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)).astype(dtype)
+        levels = levels + _spread(call.tensor(zero), x, *blocks)
+    return saturated(call, levels, dtype, bool(saturate))
 
 
 def _centered(call: Call, x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Tensor:
     """The levels less their zero points, as float32."""
-    offsets = 0 if zero is None else _spread(_widened(call, zero), x, axis, block_size)
-    return (_widened(call, x) - offsets).astype("float32")
+    levels = call.tensor(x)
+    levels = levels.astype("int32") if levels.dtype == np.uint8 else levels
+    return (levels if zero is None else levels - _spread(call.tensor(zero), x, axis, block_size)).astype("float32")
 
 
 def _exact_sum(count: int, terms_each: int, product: Callable[[slice], Tensor]) -> Tensor:
@@ -87,7 +92,7 @@ def integer_conv(call: Call, x: Value, w: Value, x_zero: Zero = None, w_zero: Ze
     )
 
 
-def requantized_product(call: Call, *inputs: Any, window: Window) -> Tensor:
+def requantized_product(call: Call, *inputs: Any, window: Window) -> Typed:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     if call.node.op == "QLinearMatMul":
         y = integer_matmul(call, x, w, x_zero, w_zero)
@@ -95,7 +100,9 @@ def requantized_product(call: Call, *inputs: Any, window: Window) -> Tensor:
     else:
         y = integer_conv(call, x, w, x_zero, w_zero, window=window)
         y, factor = y + _spread(bias[0], y, 1) if bias else y, _spread(x_scale * w_scale / scale, y, 1)
-    return gl.clip(gl.round(y * factor) + zero, 0, 255).astype(zero.dtype)
+    return saturated(call, gl.round(y * factor) + call.tensor(zero), zero.dtype)
 
 
-formulas(*(Value, Fixed, Value) * 2, Fixed, Tensor, QLinearConv=requantized_product, QLinearMatMul=requantized_product)
+formulas(
+    *(Value, Fixed, Value) * 2, Fixed, Typed, Tensor, QLinearConv=requantized_product, QLinearMatMul=requantized_product
+)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from ... import _ops as gl
+from ..._arrays import Array
 from ..._frontend import Tensor
-from .._values import Value, is_float
-from .registry import Call, Ints, Wide, axis_of, converts, formulas, widened
+from .._values import Typed, in_carrier, integer_range, is_float, wrapped
+from .registry import Call, Ints, Wide, axis_of, converts, widened
 
 
 def _mean(x: Tensor, axes: Ints) -> Tensor:
@@ -63,18 +64,26 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
     "ReduceSum": lambda x, axes: x.sum(axes, True),
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
 }
-_FOLDED: dict[str, Callable[..., Any]] = {"ReduceProd": np.prod, "ReduceSum": np.sum}
+_FOLDED: dict[str, Callable[..., Array]] = {"ReduceProd": np.prod, "ReduceSum": np.sum}
 
-formulas(Tensor, int, TopK=lambda x, k, *, axis=-1, largest=1: gl.top_k(x, k, axis, bool(largest)))
+
+@converts("TopK")
+def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: Literal[0, 1] = 1) -> tuple[Tensor, Tensor]:
+    return gl.top_k(x, k, axis, bool(largest))
 
 
 @converts(*_REDUCTIONS)
-def reduce(call: Call, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+def reduce(
+    call: Call, data: Typed, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Typed:
+    x = in_carrier(data)
     chosen = sorted({axis_of(x, axis) for axis in axes or ([] if noop_with_empty_axes else range(x.ndim))})
     if isinstance(x, np.ndarray) and call.node.op in _FOLDED:
-        return _FOLDED[call.node.op](widened(x), tuple(chosen), keepdims=bool(keepdims)).astype(x.dtype)
+        return _FOLDED[call.node.op](widened(x), tuple(chosen), keepdims=bool(keepdims)).astype(data.dtype)
     result = _REDUCTIONS[call.node.op](widened(call.tensor(x)), chosen).astype(x.dtype)
-    return result if keepdims else gl.squeeze(result, chosen)
+    if not x.size and x.dtype != data.dtype:  # The extremes of nothing are the ends of the narrow range.
+        result = gl.clip(result, *integer_range(data.dtype))
+    return wrapped(result if keepdims else gl.squeeze(result, chosen), data.dtype)
 
 
 @converts("ArgMax", "ArgMin")

@@ -5,20 +5,26 @@ Positional parameters are the op's inputs, and their annotations say what the co
 Attributes bind by name. One that the signature does not name is refused at load, as is a value outside a `Literal`.
 A keyword that is a NamedTuple gathers the attributes that are its fields.
 A first parameter named `call` gets the node and its context.
+
+A dtype that tensors lack reaches only the inputs that are `Typed` or `Any`. Other inputs come in its carrier, and the
+results to which the op's schema gives the same dtype are wrapped back into it.
 """
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
+from onnx import defs
 
 from ... import _ops as gl
 from ..._arrays import Array
 from ..._frontend import Context, Tensor
 from .._program import Node, Program
-from .._values import Value, as_tensor, is_float, known
+from .._readings import Readings
+from .._values import CARRIERS, Typed, Value, as_tensor, each, in_carrier, is_float, wrapped
 
 Ints = Sequence[int]
 # A tensor that is not trained even if the file stores it as an initializer.
@@ -26,6 +32,7 @@ Fixed = Annotated[Tensor, "fixed"]
 # A first input that comes as float32 if it is a narrower float. The op's results get its dtype back.
 Wide = Annotated[Tensor, "wide"]
 Check = Callable[[Node], str | None]  # Names what else a converter cannot do for a node.
+RunsSubgraph = Callable[[Program, Sequence[Any]], list[Any]]  # The subgraph sees the model's values.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SETTINGS: list[tuple[Any, Callable[[Array], Any]]] = [
@@ -34,18 +41,24 @@ _SETTINGS: list[tuple[Any, Callable[[Array], Any]]] = [
     (int, lambda array: int(array.item())),
     (float, lambda array: float(array.item())),
 ]
-# No converter needs these: statistics are always float32, results are always sorted, and casts to float8 are refused.
-_INERT = {"stash_type": (1,), "sorted": (0, 1), "saturate": (0, 1), "round_mode": ("up", "down", "nearest")}
+# No converter needs these: statistics are always float32, and the dtype that `round_mode` is for is refused.
+_INERT = {"stash_type": (1,), "round_mode": ("up", "down", "nearest")}
 
 
 @dataclass
 class Call:
     context: Context
     node: Node
-    run: Callable[[Program, Sequence[Any]], list[Any]]  # Runs a subgraph, which sees the model's values.
-    run_apart: Callable[[Program, dict[str, Any], Sequence[Any]], list[Any]]  # Runs a program on its own constants.
+    readings: Readings
+    build: RunsSubgraph
+    build_apart: Callable[[Program, dict[str, Any], Sequence[Any]], list[Any]]  # For a program with its own constants.
+    execute: RunsSubgraph | None  # Only between stages, where the inputs are arrays and the results must be.
 
-    def tensor(self, value: Value) -> Tensor:
+    @property
+    def run(self) -> RunsSubgraph:
+        return self.execute or self.build
+
+    def tensor(self, value: Typed) -> Tensor:
         return as_tensor(self.context, value)
 
     def alike(self, *values: Value) -> tuple[Any, list[Any]]:
@@ -56,6 +69,11 @@ class Call:
 
     def wants(self, output: int) -> bool:
         return any(self.node.outputs[output : output + 1])
+
+
+@cache
+def _with_optional(hint: Any) -> tuple[Any, Any]:
+    return hint, hint | None
 
 
 class Converter:
@@ -87,14 +105,14 @@ class Converter:
             yield problem
 
     def takes(self, place: int, hint: Any) -> bool:
-        return self._kinds[min(place, len(self._kinds) - 1)] in (hint, hint | None)
+        return self._kinds[min(place, len(self._kinds) - 1)] in _with_optional(hint)
 
     def takes_setting(self, place: int) -> bool:
         return any(self.takes(place, hint) for hint, _ in _SETTINGS)
 
     def __call__(self, call: Call, inputs: list[Any]) -> list[Any]:
-        while inputs and inputs[-1] is None:
-            inputs.pop()
+        while inputs and inputs[-1] is None and not self.takes(len(inputs) - 1, Any):
+            inputs = inputs[:-1]
         arguments = [self._argument(call, place, value) for place, value in enumerate(inputs)]
         settings = {key: value for key, value in call.node.attributes.items() if self._takes_any or key not in _INERT}
         for name, group in self._groups.items():
@@ -102,19 +120,44 @@ class Converter:
         result = self.function(*([call] if self._takes_call else []), *arguments, **settings)
         results = result if isinstance(result, tuple) else (result,)
         if inputs and self.takes(0, Wide):
-            return [value.astype(inputs[0].dtype) for value in results]
-        return [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
+            results = tuple(value.astype(in_carrier(inputs[0]).dtype) for value in results)
+        values = [np.asarray(value) if isinstance(value, np.generic) else value for value in results]
+        for place, given in enumerate(inputs):
+            first = given[0] if isinstance(given, list) and given else given
+            if hasattr(first, "dtype") and first.dtype.name in CARRIERS and not self._keeps_dtype(place):
+                for output in _outputs_typed_like(call.node, place, len(values)):
+                    values[output] = each(partial(_rewrapped, first), values[output])
+        return values
+
+    def _keeps_dtype(self, place: int) -> bool:
+        return any(self.takes(place, hint) for hint in (Any, Typed, list[Typed]))
 
     def _argument(self, call: Call, place: int, value: Any) -> Any:
         if value is None or self.takes(place, Any):
             return value
-        if isinstance(value, list) != self.takes(place, list[Value]):
+        if isinstance(value, list) != (self.takes(place, list[Value]) or self.takes(place, list[Typed])):
             raise TypeError(f"input {place} must {'not ' * isinstance(value, list)}be a sequence")
         if self.takes(place, Wide):
             return widened(call.tensor(value))
         if self.takes(place, Tensor) or self.takes(place, Fixed):
             return call.tensor(value)
-        return next((read(known(value)) for hint, read in _SETTINGS if self.takes(place, hint)), value)
+        for hint, read in _SETTINGS:
+            if self.takes(place, hint):
+                return read(call.readings.read(value))
+        return value if self._keeps_dtype(place) else each(in_carrier, value)
+
+
+def _rewrapped(like: Typed, result: Any) -> Typed:
+    return result if result.dtype == like.dtype else wrapped(result, like.dtype)
+
+
+def _outputs_typed_like(node: Node, place: int, count: int) -> list[int]:
+    # No schema ties a sequence's dtype to its items', and the importer's own ops have none.
+    if "Sequence" in node.op or not defs.has(node.op, node.opset):
+        return [0] if place == 0 else []
+    schema = defs.get_schema(node.op, node.opset)
+    inputs, outputs = ([formal.type_str for formal in side] for side in (schema.inputs, schema.outputs))
+    return [i for i in range(count) if outputs[min(i, len(outputs) - 1)] == inputs[min(place, len(inputs) - 1)]]
 
 
 CONVERTERS: dict[str, Converter] = {}

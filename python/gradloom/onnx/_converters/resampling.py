@@ -12,8 +12,8 @@ from ..._arrays import Array
 from ..._frontend import Tensor
 from ..._ops.resampling import _cubic, _sampled
 from .._program import Node
-from .._values import is_float
-from .registry import Call, Ints, Wide, axis_of, converts
+from .._values import Typed, carrier_of, carrying, integer_range, is_float
+from .registry import Call, Ints, Wide, axis_of, converts, widened
 from .windows import Window
 
 Transformation = Literal[
@@ -34,7 +34,8 @@ _DECIMALS = 8  # Up to that size, enough to tell positions apart and few enough 
 
 @converts("Resize")
 def resize(
-    x: Wide,
+    call: Call,
+    data: Typed,
     roi: Array | None = None,
     scales: Array | None = None,
     sizes: Ints | None = None,
@@ -48,7 +49,8 @@ def resize(
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
-) -> Tensor:
+) -> Typed:
+    x = widened(call.tensor(data))
     chosen = [axis_of(x, axis) for axis in axes or range(x.ndim)]
     before = np.array([x.shape[axis] for axis in chosen])
     if sizes:
@@ -86,8 +88,8 @@ def resize(
     if outside.any():
         y = gl.where(outside, extrapolation_value, y)
     if not is_float(x) and mode != "nearest":
-        y = gl.clip(gl.round(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
-    return y
+        y = gl.clip(gl.round(y), *map(float, integer_range(data.dtype)))
+    return carrying(y.astype(carrier_of(data.dtype)), data.dtype)
 
 
 def _intended(number: np.floating[Any], likely: float = 0) -> float:

@@ -6,7 +6,18 @@ import numpy as np
 
 from ..._arrays import Array
 from ..._frontend import Tensor
-from .._values import MAX_FOLDED_SIZE, Value, chosen_dtype, is_float
+from .._values import (
+    MAX_FOLDED_SIZE,
+    Typed,
+    Value,
+    carrier_of,
+    carrying,
+    chosen_dtype,
+    dtype_of,
+    in_carrier,
+    is_float,
+    wrapped,
+)
 from .registry import Call, Ints, converts, formulas
 
 _ZERO = np.float32(0)
@@ -21,17 +32,17 @@ def constant(*inputs: Value) -> Value:
 
 
 @converts("Range")
-def count_up(call: Call, start: Array, limit: Array, delta: Array) -> Value:
+def count_up(call: Call, start: Array, limit: Array, delta: Array) -> Typed:
     first, last, step = (float(bound.item()) if is_float(bound) else bound.item() for bound in (start, limit, delta))
     count = max(int(-((first - last) // step)) if not is_float(start) else math.ceil((last - first) / step), 0)
     steps = np.arange(count) if count <= MAX_FOLDED_SIZE else call.context.arange(count)
-    return (steps * step + first).astype(start.dtype)
+    return wrapped((steps * step + first).astype(in_carrier(start).dtype), start.dtype)
 
 
 @converts("EyeLike")
-def eye_like(call: Call, x: Value, *, dtype: int = 0, k: int = 0) -> Tensor:
-    rows, columns = x.shape
-    return call.context.eye(rows, columns, k, chosen_dtype(dtype, x.dtype))
+def eye_like(call: Call, x: Typed, *, dtype: int = 0, k: int = 0) -> Typed:
+    (rows, columns), wanted = x.shape, dtype_of(dtype) if dtype else x.dtype
+    return carrying(call.context.eye(rows, columns, k, carrier_of(wanted)), wanted)
 
 
 @converts("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")

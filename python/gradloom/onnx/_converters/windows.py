@@ -117,7 +117,8 @@ def _taps(sizes: Ints, slides: list[Slide], counts: Ints) -> Array:
 @converts("MaxPool")
 def max_pool(call: Call, x: Tensor, *, window: Window, storage_order: Literal[0, 1] = 0) -> Any:
     slides = window.slides(sizes := x.shape[2:])
-    y = _pool(x, slides, partial(gl.max_pool2d, ceil_mode=bool(window.ceil_mode)))
+    levels = x.astype("float32") if x.dtype == np.int32 else x  # It carries int8.
+    y = _pool(levels, slides, partial(gl.max_pool2d, ceil_mode=bool(window.ceil_mode))).astype(x.dtype)
     if not call.wants(1):
         return y
     taps, area = _taps(sizes, slides, y.shape[2:]), math.prod(sizes)
