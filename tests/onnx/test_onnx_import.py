@@ -71,6 +71,11 @@ def test_inputs_that_do_not_fit(load):
         model(a, normal(3, 5))
 
 
+def test_a_gap_among_any_number_of_inputs(load):
+    with pytest.raises(ValueError, match=r"Concat.*lacks its input 1"):
+        load("g (float[2] x) => (y) { y = Concat<axis = 0>(x, , x) }")([1, 2])
+
+
 def test_shape_arithmetic_leaves_no_nodes(load):
     body = "s = Shape(x) n = Gather(s, zero) d = Cast<to=11>(n) h = Mul(d, half) k = Cast<to=7>(h)"
     model = load(

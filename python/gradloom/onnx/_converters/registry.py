@@ -133,6 +133,8 @@ class Converter:
         return any(self.takes(place, hint) for hint in (Any, Typed, list[Typed]))
 
     def _argument(self, call: Call, place: int, value: Any) -> Any:
+        if value is None and self._most_inputs is None and self._kinds[-1] in (Value, Typed, Tensor, Wide):
+            raise ValueError(f"it lacks its input {place}")
         if value is None or self.takes(place, Any):
             return value
         if isinstance(value, list) != (self.takes(place, list[Value]) or self.takes(place, list[Typed])):
