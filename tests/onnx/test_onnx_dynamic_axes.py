@@ -1,6 +1,7 @@
 """Files with dynamic axes run in ONNX Runtime at other sizes, against the model built for those sizes."""
 
 import math
+import time
 
 import gradloom as gl
 import numpy as np
@@ -135,6 +136,20 @@ def test_a_table_from_numpy_limits_the_axis_with_a_warning(ctx, path):
     for length in (1, 41):
         with pytest.raises(Exception, match="must be from 2 to 40"):
             runtime_session(path).run(None, {"x": normal(1, length, 2048)})
+
+
+def test_the_search_ends_where_builds_get_slow(ctx, path, monkeypatch):
+    spent = []
+    monkeypatch.setattr(time, "thread_time", lambda: sum(spent))
+
+    def model(x):
+        spent.append(len(x) / 100)
+        return x * 2
+
+    with pytest.warns(UserWarning, match=r"'batch' of up to \d{3},"):
+        gl.onnx.export(model, ctx.input(2, name="x"), path)
+    assert max(spent) < 10
+    check(ctx, model, path, [normal(300)])
 
 
 IMAGES = {"x": {0: "batch", 2: "height", 3: "width"}}

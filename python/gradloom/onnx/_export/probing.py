@@ -8,6 +8,7 @@ structure, the fitted program is run against it, which is cheap as those sizes a
 import logging
 import math
 import random
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -25,6 +26,7 @@ _TOP = 2**16 + 1  # An axis that holds up to here is taken to have no limit.
 _ROUND = 256  # Models often have a shortcut for a power of two.
 _MOST_TO_RUN = 2**29  # Elements of the largest tensor in a build that is run.
 _MOST_CONSTANTS = 2**22  # The ladder ends when the model has made this many more elements of constants.
+_MOST_SECONDS = 3  # Or when a build takes this much longer than five of the example's.
 _AMPLE = 8192  # No warning is worth giving for a limit beyond this.
 
 
@@ -36,6 +38,7 @@ class _Build:
     nodes: int
     constants: int
     largest: int
+    seconds: float
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Probes:
     def __init__(self, build: Callable[[Sizes], Program], example: Sizes, bounds: Mapping[str, Bounds]) -> None:
         self._make, self._bounds, self._random = build, bounds, random.Random(0)
         self._builds: dict[tuple[int, ...], _Build | Exception] = {}
-        self._example = self._described(example, build(example))
+        self._example = self._measured(example)
         self._builds[tuple(example.values())] = self._example
         self._axes = [self._lower_end(name) for name in example]
         self._small = dict(example)
@@ -139,7 +142,7 @@ class Probes:
                     "a Python loop over the axis is unrolled, so use gl.scan",
                 )
             axis.ladder.append(size)
-            if self._is_too_large(axis, build):
+            if self._is_too_costly(axis, build):
                 self._cut(axis, size)
                 return
 
@@ -196,7 +199,7 @@ class Probes:
                 reached = size
             if build:
                 yield build
-                if self._is_too_large(axis, build):
+                if self._is_too_costly(axis, build):
                     break
         if reached < axis.ladder[-1]:
             self._cut(axis, reached)
@@ -221,8 +224,10 @@ class Probes:
                 return
             passed = sizes
 
-    def _is_too_large(self, axis: _Axis, build: _Build) -> bool:
-        return self._asked(axis.name) is None and build.constants > self._example.constants + _MOST_CONSTANTS
+    def _is_too_costly(self, axis: _Axis, build: _Build) -> bool:
+        is_slow = build.seconds > 5 * self._example.seconds + _MOST_SECONDS
+        is_large = build.constants > self._example.constants + _MOST_CONSTANTS
+        return self._asked(axis.name) is None and (is_slow or is_large)
 
     def _asked(self, name: str) -> int | None:
         """The greatest size that the user wants."""
@@ -242,16 +247,18 @@ class Probes:
         if (key := tuple(sizes.values())) not in self._builds:
             try:
                 with _without_logs():
-                    self._builds[key] = self._described(sizes, self._make(sizes))
+                    self._builds[key] = self._measured(sizes)
             except Exception as error:  # However a model says that it does not take these sizes.
                 self._builds[key] = error
         return build if isinstance(build := self._builds[key], _Build) else None
 
-    def _described(self, sizes: Sizes, program: Program) -> _Build:
-        nodes = list(program.all_nodes())
+    def _measured(self, sizes: Sizes) -> _Build:
+        start = time.thread_time()
+        program = self._make(sizes)
+        nodes, seconds = list(program.all_nodes()), time.thread_time() - start
         constants = sum(math.prod(node.shape) for node in nodes if node.op == "constant")
         largest = max((math.prod(node.shape) for node in nodes if node.op == "input" or _is_work(node)), default=0)
-        return _Build(sizes, program, structure(program), len(nodes), constants, largest)
+        return _Build(sizes, program, structure(program), len(nodes), constants, largest, seconds)
 
     def _refusal(self, name: str | None, sizes: Sizes) -> FixedAxisError:
         cause = self._builds[tuple(sizes.values())]
