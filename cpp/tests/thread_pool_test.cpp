@@ -29,6 +29,25 @@ TEST_CASE("each task runs once, and no two threads share a number") {
   }
 }
 
+TEST_CASE("a pool works on the threads that it is lent, even if they are fewer than it asks for") {
+  const auto lend_three = [](void (*function)(void*), void* data, unsigned, unsigned) {
+    std::thread first(function, data), second(function, data);
+    function(data);
+    first.join();
+    second.join();
+  };
+  ThreadPool pool(4, lend_three);
+  for (int round = 0; round < 20; ++round) {
+    std::vector<int> runs(101), by_thread(3);
+    pool.run(101, [&](int64_t task, int thread) {
+      ++runs.at(task);
+      ++by_thread.at(thread);
+    });
+    CHECK(std::ranges::count(runs, 1) == 101);
+    CHECK(std::reduce(by_thread.begin(), by_thread.end()) == 101);
+  }
+}
+
 TEST_CASE("a job sees what the caller and the job before it wrote") {
   constexpr int kJobs = 2000, kTasks = 7;
   ThreadPool pool(4);

@@ -143,6 +143,10 @@ void bind_backends(py::module_& module) {
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend").def_property_readonly("name", &Backend::name);
   module.def("reference_backend", make_reference_backend);
   module.def("cpu_backend", [](int threads, bool fast_math) { return make_cpu_backend({threads, fast_math}); });
+  module.def("openmp_cpu_backend", [](int threads, uintptr_t parallel) {
+    const auto function = reinterpret_cast<decltype(CpuOptions::openmp_parallel)>(parallel);
+    return make_cpu_backend({.threads = threads, .openmp_parallel = function});
+  });
   module.def("python_backend", [](py::object backend) -> std::shared_ptr<Backend> {
     return std::make_shared<PythonBackend>(std::move(backend));
   });

@@ -4,8 +4,10 @@
 #include "gradloom/bindings/bindings.h"
 #include "gradloom/core/host_buffer.h"
 #include "gradloom/core/leaves.h"
+#include "gradloom/core/node_map.h"
 #include "gradloom/files/saved_graph.h"
 #include "gradloom/passes/passes.h"
+#include "gradloom/passes/rewrite.h"
 #include "gradloom/plan/inspect.h"
 
 namespace gradloom::bindings {
@@ -47,7 +49,7 @@ py::object run(Runner& runner, const py::dict& feeds, const py::function& conver
     fed.push_back({leaf, array, array.data()});
   }
   const Tensors& outputs = runner.graph().outputs;
-  py::tuple results(returns_outputs ? outputs.size() : 0);
+  py::tuple results(returns_outputs ? outputs.size() - runner.homes().size() : 0);
   std::vector<void*> destinations(results.size());
   for (size_t i = 0; i < destinations.size(); ++i) {
     check_host_can_hold(byte_size(outputs[i].dtype(), outputs[i].count()));
@@ -81,6 +83,28 @@ RunnerPtr load(const ContextPtr& context, const std::filesystem::path& path) {
   return Runner::create(load_graph(context, path));
 }
 
+using Pairs = std::vector<std::pair<Tensor, Tensor>>;
+
+RunnerPtr keeping(const Runner& runner, const Pairs& homes_and_values) {
+  Tensors homes, values;
+  for (const auto& [home, value] : homes_and_values) {
+    homes.push_back(home);
+    values.push_back(value);
+  }
+  return Runner::with_homes(runner.graph().extended(values), std::move(homes));
+}
+
+// The outputs, computed from the second tensor of each pair in place of the first.
+Tensors substituted_outputs(const Runner& runner, const Pairs& pairs) {
+  NodeMap<Tensor> substitutes;
+  for (const auto& [original, substitute] : pairs) substitutes[original.node()] = substitute;
+  const auto is_replaced = [&](const Tensor& node) { return substitutes.contains(node.node()); };
+  const auto replace = [&](const Tensor& original, const Tensor& rebuilt) {
+    return is_replaced(original) ? substitutes.at(original.node()) : rebuilt;
+  };
+  return rewritten(runner.graph(), replace, is_replaced).outputs;
+}
+
 }  // namespace
 
 void bind_graphs(py::module_& module) {
@@ -109,6 +133,10 @@ void bind_graphs(py::module_& module) {
              const auto is_kept = [&](const OpDef& op) { return kept.contains(std::string(op.name)); };
              return decompose(self.graph(), {.has_kernel = is_kept}).outputs;
            })
+      .def("simplified_outputs",
+           [](const Runner& self) { return simplify(shrink_pool_gradients(simplify(self.graph()))).outputs; })
+      .def("substituted_outputs", substituted_outputs)
+      .def("keeping", keeping, WithoutGil())
       .def("backward",
            [](const Runner& self, const Tensor& loss, bool accumulate, std::optional<int64_t> memory_budget) {
              return Runner::create(backward(self.graph(), loss, accumulate, memory_budget));

@@ -93,6 +93,7 @@ void bind_ops(py::module_& module) {
   BIND(astype);
   BIND(clip);
   BIND(stop_gradient);
+  BIND(updating_state);
   BIND(full);
   module.def("arange", checked(arange), WithoutGil());  // It may make a constant, which waits for the context.
   BIND(random_uniform);

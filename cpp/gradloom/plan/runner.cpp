@@ -5,6 +5,7 @@
 #include <set>
 
 #include "gradloom/core/leaves.h"
+#include "gradloom/core/node_map.h"
 #include "gradloom/core/system.h"
 #include "gradloom/plan/loops.h"
 
@@ -47,6 +48,22 @@ std::shared_ptr<Runner> Runner::create(Graph graph) {
   return runner;
 }
 
+std::shared_ptr<Runner> Runner::with_homes(Graph graph, Tensors homes) {
+  if (homes.size() > graph.outputs.size() || graph.frozen)
+    fail("each home needs an output of a graph that is not frozen");
+  NodeSet taken;
+  for (const Tensor& node : topological_order(graph.roots())) taken.insert(node.node());
+  for (size_t i = 0; i < homes.size(); ++i) {
+    const Tensor &home = homes[i], &output = graph.outputs[graph.outputs.size() - homes.size() + i];
+    const bool fits = home.made_by(kInput) && home.context() == graph.context && home.type() == output.type();
+    if (!fits || !home.storage().layout().is_row_major() || !taken.insert(home.node()))
+      fail(home, " cannot be the home of ", output);
+  }
+  auto runner = create(std::move(graph));
+  runner->homes_ = std::move(homes);
+  return runner;
+}
+
 const Plan& Runner::plan() {
   const auto held = graph_.context->lock();
   if (plan_) return *plan_;
@@ -68,7 +85,29 @@ const Plan& Runner::plan() {
       if (info.leaf.made_by(kInput) && info.bytes > 0) inputs_.push_back(info.leaf);
     }
   }
+  for (const Tensor& home : homes_) {
+    leaf_memory_.push_back(home.storage().buffer());
+    written_.push_back(&home.storage());
+  }
   return plan_.emplace(std::move(plan));
+}
+
+void Runner::place_homes() {
+  std::vector<int> uses(plan_->buffers.size());
+  for (const Operand& output : plan_->outputs) ++uses[output.buffer];
+  copied_homes_.clear();
+  for (size_t i = 0; i < homes_.size(); ++i) {
+    const Operand& output = plan_->outputs[plan_->outputs.size() - homes_.size() + i];
+    if (uses[output.buffer] == 1 && plan_->buffers[output.buffer].bytes == byte_size(output.dtype, homes_[i].count()))
+      plan_->addresses[output.buffer] = homes_[i].storage().buffer()->data();
+    else
+      copied_homes_.push_back(i);
+  }
+}
+
+void Runner::read(const Operand& output, const Buffer& arena, void* destination) const {
+  const int64_t bytes = byte_size(output.dtype, output.layout.count());
+  if (bytes > 0) arena.read(plan_->address_of(output) - arena.data(), destination, bytes);
 }
 
 bool Runner::differs_from_leaves() const {
@@ -111,6 +150,7 @@ std::shared_ptr<Buffer> Runner::prepare() {
       const BufferInfo& buffer = plan_->buffers[i];
       if (!buffer.leaf && buffer.place != Place::Persistent) plan_->addresses[i] = arena->data() + buffer.offset;
     }
+    place_homes();
     std::unique_ptr<Executable> executable = std::move(executable_);
     if (executable)
       executable->rebind();
@@ -137,10 +177,12 @@ void Runner::run(std::span<void* const> destinations) {
   for (Storage* storage : written_) storage->mark_changed();
   executable_->run();
   if (!is_cheap_to_plan_) is_cheap_to_plan_ = 2 * (prepared - start) < Clock::now() - prepared;
-  for (size_t i = 0; i < destinations.size(); ++i) {
-    const Operand& output = plan_->outputs.at(i);
-    const int64_t bytes = byte_size(output.dtype, output.layout.count());
-    if (bytes > 0) arena->read(plan_->address_of(output) - arena->data(), destinations[i], bytes);
+  const size_t returned = plan_->outputs.size() - homes_.size();
+  for (size_t i = 0; i < std::min(destinations.size(), returned); ++i) read(plan_->outputs[i], *arena, destinations[i]);
+  for (size_t i : copied_homes_) {
+    HostBuffer copy(byte_size(homes_[i].dtype(), homes_[i].count()));
+    read(plan_->outputs[returned + i], *arena, copy.data());
+    homes_[i].storage().write(copy.data());
   }
 }
 

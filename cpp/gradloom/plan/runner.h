@@ -18,10 +18,14 @@ class Runner final : public Resource {
 
   // A frozen graph is compiled at once, and so keeps the values that its parameters have now.
   static std::shared_ptr<Runner> create(Graph graph);
+  // Its runs compute the graph's last outputs straight into these row-major inputs, which the graph may not read.
+  // Unlike a write, that costs no copy and changes no fusion, and a run that raises leaves them with any values.
+  static std::shared_ptr<Runner> with_homes(Graph graph, Tensors homes);
   explicit Runner(Graph graph);
   ~Runner();
 
   const Graph& graph() const { return graph_; }
+  const Tensors& homes() const { return homes_; }
   const Plan& plan();
   // Whether a frozen graph's parameters or state have changed since, so that they no longer have the values it uses.
   bool differs_from_leaves() const;
@@ -45,8 +49,13 @@ class Runner final : public Resource {
  private:
   // Makes all ready for a run, during which the arena that it returns must be held.
   std::shared_ptr<Buffer> prepare();
+  // Gives each home the buffer of its output, unless that holds more than the output or is another output too.
+  void place_homes();
+  void read(const Operand& output, const Buffer& arena, void* destination) const;
 
   Graph graph_;
+  Tensors homes_;
+  std::vector<size_t> copied_homes_;  // Those that place_homes() could not serve.
   std::unordered_multimap<std::string, Tensor> leaves_;
   std::once_flag leaves_found_;
   std::optional<Plan> plan_;

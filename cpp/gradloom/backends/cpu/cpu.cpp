@@ -54,8 +54,10 @@ class CpuBuffer final : public HostBuffer {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Setting& setting, Search search, int64_t memory_limit)
-      : setting_(setting), pool_(std::make_shared<ThreadPool>(setting.threads)), memory_limit_(memory_limit) {
+  CpuBackend(const Setting& setting, Search search, const CpuOptions& options)
+      : setting_(setting),
+        pool_(std::make_shared<ThreadPool>(setting.threads, options.openmp_parallel)),
+        memory_limit_(options.memory_limit) {
     if (search) tuner_ = std::make_unique<Tuner>(std::move(search), setting, pool_);
     target_.has_kernel = has_kernel;
     target_.takes_narrow_inputs = [this](const KernelStep& step) { return takes_narrow_inputs(step, setting_); };
@@ -105,7 +107,7 @@ std::shared_ptr<Backend> make_tuned_backend(const CpuOptions& options, Search se
   if (options.memory_limit < 0) fail("memory_limit is a number of bytes, not ", options.memory_limit);
   const Setting setting{kernels_named(options.isa.empty() ? default_isa() : options.isa),
                         checked_threads(options.threads), options.fast_math, std::make_shared<OffsetTables>()};
-  return std::make_shared<CpuBackend>(setting, std::move(search), options.memory_limit);
+  return std::make_shared<CpuBackend>(setting, std::move(search), options);
 }
 
 }  // namespace cpu

@@ -12,6 +12,8 @@ struct CpuOptions {
   bool fast_math = false;    // Allows Winograd convolution.
   std::string isa{};         // Empty means default_isa().
   int64_t memory_limit = 0;  // For all tensors and runs together, in bytes. 0 means none.
+  // The GOMP_parallel of an OpenMP runtime that the program uses anyway, to run on its threads and start none.
+  void (*openmp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 };
 
 std::shared_ptr<Backend> make_cpu_backend(const CpuOptions& options = {});

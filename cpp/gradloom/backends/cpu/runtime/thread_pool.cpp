@@ -78,9 +78,10 @@ struct ThreadPool::Team {
     std::atomic<uint64_t> tasks = 0;
   };
 
-  explicit Team(int threads) : shares(threads) {
+  Team(int threads, bool has_workers) : shares(threads) {
     try {
-      for (int thread = 1; thread < threads; ++thread) workers.emplace_back([this, thread] { serve(thread); });
+      for (int thread = 1; has_workers && thread < threads; ++thread)
+        workers.emplace_back([this, thread] { serve(thread); });
     } catch (const std::system_error&) {
       // The system allows no more threads; those that exist take over the others' shares.
     }
@@ -102,6 +103,17 @@ struct ThreadPool::Team {
         os::leave_core(core, static_cast<int>(shares.size()));
       work(thread);
     }
+  }
+
+  // The caller keeps the first share, and with it the data in its cache.
+  void work_on_loan(Lender lender) {
+    caller = std::this_thread::get_id();
+    arrivals = 0;
+    const auto join = [](void* erased) {
+      Team& team = *static_cast<Team*>(erased);
+      team.work(std::this_thread::get_id() == team.caller ? 0 : ++team.arrivals);
+    };
+    lender(join, this, static_cast<unsigned>(shares.size()), 0);
   }
 
   void work(int thread) {
@@ -135,6 +147,8 @@ struct ThreadPool::Team {
   Call call = nullptr;
   bool flushes = false;
   std::exception_ptr error;
+  std::thread::id caller;
+  std::atomic<int> arrivals = 0;
   std::atomic<bool> failed = false, stopping = false;
   alignas(64) std::atomic<uint64_t> job_number = 0;
   std::atomic<int> callers_core = -1;
@@ -143,7 +157,7 @@ struct ThreadPool::Team {
   Gate job_done;
 };
 
-ThreadPool::ThreadPool(int threads) : threads_(threads) {}
+ThreadPool::ThreadPool(int threads, Lender lender) : threads_(threads), lender_(lender) {}
 
 ThreadPool::~ThreadPool() { abandon_team_after_fork(); }
 
@@ -158,7 +172,7 @@ void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
     return log->run_phase(tasks, [&](int64_t task) { call(body, task, static_cast<int>(task * threads_ / tasks)); });
   abandon_team_after_fork();
   const bool is_new = !team_;
-  if (is_new) team_ = std::make_unique<Team>(threads_);
+  if (is_new) team_ = std::make_unique<Team>(threads_, !lender_);
   Team& team = *team_;
   team.body = body;
   team.call = call;
@@ -170,10 +184,14 @@ void ThreadPool::distribute(int64_t tasks, const void* body, Call call) {
   };
   for (int thread = 0; thread < threads_; ++thread)
     team.shares[thread].tasks.store(start_of(thread) | start_of(thread + 1) << 32, std::memory_order_release);
-  ++team.job_number;
-  // A worker that wakes on this core needs a moment of it to move away.
-  if (team.job_posted.open() || is_new) std::this_thread::yield();
-  team.work(0);
+  if (lender_) {
+    team.work_on_loan(lender_);
+  } else {
+    ++team.job_number;
+    // A worker that wakes on this core needs a moment of it to move away.
+    if (team.job_posted.open() || is_new) std::this_thread::yield();
+    team.work(0);
+  }
   team.job_done.wait([&] { return team.unfinished == 0; });
   if (team.failed) {
     team.failed = false;

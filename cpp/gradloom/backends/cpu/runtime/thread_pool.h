@@ -8,8 +8,12 @@ namespace gradloom {
 
 class ThreadPool {
  public:
-  // The caller counts as one of the threads. The others start on first use, and again in a forked child.
-  explicit ThreadPool(int threads);
+  // Calls function(data) on at most `threads` threads at once, and returns when all have.
+  using Lender = void (*)(void (*function)(void*), void* data, unsigned threads, unsigned flags);
+
+  // The caller counts as one of the threads. The others start on first use, and again in a forked child; or each job
+  // borrows them from a `lender`, whose idle threads would otherwise spin on the same cores.
+  explicit ThreadPool(int threads, Lender lender = nullptr);
   ~ThreadPool();
 
   int threads() const { return threads_; }
@@ -35,6 +39,7 @@ class ThreadPool {
   void abandon_team_after_fork();
 
   int threads_;
+  Lender lender_;
   std::unique_ptr<Team> team_;
 };
 
