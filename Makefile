@@ -72,7 +72,7 @@ test-cpp: $(VENV)/tools doctest
 	$(BIN)/cmake --build build/sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
 
-test-python: $(VENV)/installed
+test-python: $(VENV)/installed $(VENV)/vision/installed
 	OMP_NUM_THREADS=1 $(PY) -m pytest -q --numprocesses 2 --dist worksteal --durations 10 $(ARGS)
 
 test-wheel: $(VENV)/installed
@@ -120,6 +120,10 @@ $(VENV)/tools: pyproject.toml
 
 $(VENV)/test $(VENV)/peers $(VENV)/cross: $(VENV)/%: $(VENV)/tools
 	$(PY) -m pip install --quiet --no-compile --group $*
+	touch $@
+
+$(VENV)/vision/installed: $(VENV)/test
+	$(PY) -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D) --group vision
 	touch $@
 
 $(VENV)/dependencies: $(VENV)/test

@@ -18,7 +18,7 @@ LAYERS = (
 PYTHON_LAYERS = (
     *("_version", "_core", "_arrays", "_mappings", "_quantized", "_launch", "_files", "_tuner", "_cuda"),
     *("_frontend", "_ops", "init", "optim", "_traces"),
-    *("nn", "_samples", "data", "_compile", "training", "llm", "onnx", "__init__", "_cli", "__main__"),
+    *("nn", "_samples", "data", "_compile", "training", "llm", "onnx", "torch", "__init__", "_cli", "__main__"),
 )
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
 # The C++ library's headers have no extension. Any other that is not listed here counts as the operating system's.

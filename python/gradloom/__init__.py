@@ -12,7 +12,7 @@ from ._quantized import QuantizedArray as QuantizedArray, quantize as quantize
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from . import data as data, llm as llm, nn as nn, onnx as onnx, training as training
+    from . import data as data, llm as llm, nn as nn, onnx as onnx, torch as torch, training as training
     from ._compile import compile as compile
     from ._files import load as load, save as save
     from ._frontend.custom import custom_op as custom_op, numpy_op as numpy_op
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .training import evaluate as evaluate, fit as fit
 else:
     # Imported on first use, so that `import gradloom` stays instant.
-    _LATE_MODULES = ("data", "llm", "nn", "onnx", "training")
+    _LATE_MODULES = ("data", "llm", "nn", "onnx", "torch", "training")
     _LATE_NAMES = {
         "compile": "_compile",
         "custom_op": "_frontend.custom",
@@ -44,7 +44,8 @@ else:
         "fit": "training",
     }
     _imported = {name for name in globals() if not name.startswith("_")} - {"TYPE_CHECKING", "importlib"}
-    __all__ = sorted({*_imported, *_LATE_MODULES, *_LATE_NAMES})
+    # `from gradloom import *` must neither load PyTorch nor take its name.
+    __all__ = sorted({*_imported, *_LATE_MODULES, *_LATE_NAMES} - {"torch"})
 
     def __getattr__(name: str) -> object:
         if name in _LATE_MODULES:

@@ -6,8 +6,8 @@ step reads a contiguous block of it. Gates are split before they are added, so t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 from .._frontend.objects import Context, Tensor, TensorLike, operands
 from .._frontend.transforms import rolls_loops, scan
@@ -31,6 +31,13 @@ class _Weights(NamedTuple):
 class _Recurrent(OwningModule):
     _gates: int
     _state_parts: int
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
 
     def __init__(
         self,
@@ -47,16 +54,33 @@ class _Recurrent(OwningModule):
             raise ValueError(f"{type(self).__name__}: input_size, hidden_size and num_layers must be at least 1")
         if not 0 <= dropout <= 1:
             raise ValueError(f"{type(self).__name__}: dropout must be from 0 to 1, not {dropout}")
-        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self._configure(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        for name, shape in self._shapes():
+            setattr(self, name, uniform(ctx, shape, hidden_size))
+
+    @classmethod
+    def _over(cls, weights: Sequence[Tensor], *settings: Any) -> Self:
+        """A layer that uses these tensors, which are in PyTorch's order. The settings start at `num_layers`."""
+        layer = cls.__new__(cls)
+        layer._configure(weights[0].shape[1], weights[1].shape[1], *settings)
+        vars(layer).update(zip(dict(layer._shapes()), weights, strict=True))
+        return layer
+
+    def _configure(
+        self, inputs: int, hidden: int, layers: int, bias: bool, batch_first: bool, dropout: float, bidirectional: bool
+    ) -> None:
+        self.input_size, self.hidden_size, self.num_layers = inputs, hidden, layers
         self.bias, self.batch_first, self.dropout, self.bidirectional = bias, batch_first, dropout, bidirectional
         self._directions = ("", "_reverse") if bidirectional else ("",)
-        rows = self._gates * hidden_size
-        for layer in range(num_layers):
-            width = hidden_size * len(self._directions) if layer else input_size
-            shapes = [(rows, width), (rows, hidden_size), (rows,), (rows,)][: 4 if bias else 2]
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        rows = self._gates * self.hidden_size
+        for layer in range(self.num_layers):
+            width = self.hidden_size * len(self._directions) if layer else self.input_size
+            shapes = [(rows, width), (rows, self.hidden_size), (rows,), (rows,)][: 4 if self.bias else 2]
             for direction in self._directions:
                 for name, shape in zip(_Weights._fields, shapes, strict=False):
-                    setattr(self, f"{name}_l{layer}{direction}", uniform(ctx, shape, hidden_size))
+                    yield f"{name}_l{layer}{direction}", shape
 
     def _project(self, rows: Tensor, weights: _Weights) -> Tensor:
         raise NotImplementedError
