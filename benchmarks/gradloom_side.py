@@ -138,10 +138,10 @@ def build_optimizer(recipe: Recipe) -> gl.optim.Optimizer:
 class Training:
     """A step runs each of `graphs` on `feeds`. The last one updates the weights."""
 
-    def __init__(self, workload: Workload, ctx: gl.Context) -> None:
+    def __init__(self, workload: Workload, ctx: gl.Context, model: nn.Module | None = None) -> None:
         assert workload.recipe
         batches = workload.recipe.batches
-        self.model = build_model(workload, ctx)
+        self.model = build_model(workload, ctx) if model is None else model
         self.feeds = {ctx.input(data.shape, data.dtype): data for data in workloads.batch(workload)}
         inputs, labels = self.feeds
         loss = gl.cross_entropy(self.model(inputs), labels)

@@ -205,7 +205,7 @@ class Training:
     def __init__(self, workload: Workload, device: str, compiled: bool) -> None:
         assert workload.recipe
         self.batches = workload.recipe.batches
-        self.model = _channels_last(build_model(workload), device)
+        self.model = self.forward = _channels_last(build_model(workload), device)
         self.optimizer = build_optimizer(workload.recipe, self.model)
         self.inputs, self.labels = (placed(data, device) for data in workloads.batch(workload))
         self.loss = torch.compile(self._loss) if compiled else self._loss
@@ -223,7 +223,7 @@ class Training:
         return sum(loss.item() for loss in losses)
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(self.model(inputs), labels) / self.batches
+        return nn.functional.cross_entropy(self.forward(inputs), labels) / self.batches
 
 
 class Inference:
