@@ -293,6 +293,21 @@ def test_autocast():
     torch.testing.assert_close(*gradients, rtol=2**-6, atol=2**-6)
 
 
+def test_modes_that_change_inside_forward(monkeypatch):
+    class Switching(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                scale = super().forward(x).exp()
+            with torch.autocast("cpu", enabled=False):
+                y = super().forward(x)
+            return y * scale
+
+    monkeypatch.setattr(_backend, "MOST_VARIANTS", 1)
+    fast = compiled(module := Switching(4, 4))
+    for _ in range(3):
+        assert gradloom_nodes(check_compiled(fast, module, torch.randn(3, 4))[0]) == (2, set())
+
+
 def test_two_models_of_one_class_have_their_own_weights_and_free_them():
     modules = [network(), network()]
     for module in modules * 2:

@@ -206,7 +206,8 @@ def test_fit_gives_a_dicts_keys_to_the_arguments_of_those_names(ctx):
     def loss(output, labels):
         return gl.cross_entropy(output.logits.mT, labels)
 
-    gl.fit(ctx, model, data, gl.optim.AdamW(0.03), loss=loss, epochs=60, batch_size=6, progress=False)
+    options = {"epochs": 60, "batch_size": 6, "physical_batch_size": 4, "progress": False}
+    gl.fit(ctx, model, data, gl.optim.AdamW(0.03), loss=loss, **options)
     module.load_state_dict(model.state_dict())
     assert (module(**samples).logits.argmax(-1) == samples["input_ids"]).float().mean() > 0.9
 
@@ -313,6 +314,8 @@ def test_mistakes(ctx):
         gl.torch.load(ctx, torch.relu, x)
     with pytest.raises(ValueError, match="lazy parameters"):
         gl.torch.load(ctx, nn.LazyLinear(2), x)
+    with pytest.raises(gl.torch.UnsupportedError, match="freeze has a name"):
+        gl.torch.load(ctx, nn.ModuleDict({"freeze": nn.ReLU()}), x)
     model = gl.torch.load(ctx, module, x)
     with pytest.raises(ValueError, match=r"Sequential cannot be exported for the shapes \(2, 3, 6, 6\)"):
         model(ctx.input((2, 3, 6, 6)))

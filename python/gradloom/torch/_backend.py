@@ -90,6 +90,7 @@ class _CompiledGraph:
         self._floats = list(filter(_reads_a_float, graph.nodes))
         calls = [node for node in graph.nodes if node.op.startswith("call") and not _reads_a_float(node)]
         self._nodes = [node for node in calls if node.target is not torch._C._log_api_usage_once]
+        self._mode_changes = {place for place, node in enumerate(self._nodes) if _changes_a_mode(node)}
         users = [*self._nodes, self._output]
         self._last_use = {source: place for place, node in enumerate(users) for source in node.all_input_nodes}
         self._variants: defaultdict[int, list[_Variant]] = defaultdict(list)  # The one that ran last comes first.
@@ -102,6 +103,10 @@ class _CompiledGraph:
             values[node] = evaluate(node, values)
         start, problems = 0, list[str]()
         while start < len(self._nodes):
+            if start in self._mode_changes:
+                values[self._nodes[start]] = evaluate(self._nodes[start], values)
+                start += 1
+                continue
             with self._lock:
                 variant, tensors = self._find(start, values) or self._add(start, values, problems)
             if variant.stage:
@@ -161,7 +166,7 @@ class _CompiledGraph:
         """How far gradloom gets. There is no trace if a node failed, which may have left a part of itself behind."""
         trace = Trace(values, self._moving)
         for place, node in enumerate(self._nodes[start:end], start):
-            if _changes_a_mode(node):
+            if place in self._mode_changes:
                 return place, trace
             try:
                 trace.add(node)

@@ -18,6 +18,9 @@ from .._frontend import Context, Graph, Tensor, grad
 from ._memory import Order, SharedParameter
 from ._split import arrange_filters, nodes_of, split
 
+# Functions share the memory of gradients, and their runs would take turns in the context anyway.
+_lock = threading.Lock()
+
 
 class Input(NamedTuple):
     """`leaf` is fed in `order`, unless the tensor's memory is shared."""
@@ -83,26 +86,26 @@ class Function:
         self._kept = [*saved, *(given.leaf for _, given in self._fed if given.leaf._handle.id in read)]
         self._checked = [place for place, given in enumerate(inputs) if given.shared and given.leaf._handle.id in read]
         self._draws = any(node.op == "random" for node in nodes_of(stored))
-        self._calls, self._lock = itertools.count(), threading.Lock()
+        self._calls = itertools.count()
         self._resident: int | None = None  # The call whose values are in the leaves, while its ticket lives.
         self._aside: dict[int, list[Array]] = {}
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if self._trained:
             return Gradloom.apply(self, *tensors)  # type: ignore[no-any-return]
-        with self._lock:
+        with _lock:
             return self._outputs(tensors)
 
     def rest(self) -> None:
         """Gives back the memory of its leaves until the next call."""
-        with self._lock:
+        with _lock:
             if self._resident is None and not self._aside:
                 fed = (given.leaf for _, given in self._fed)
                 for leaf in (*self._kept, *self._filters, *self._incoming.values(), *fed):
                     leaf._handle.discard()
 
     def forward(self, node: Any, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        with self._lock:
+        with _lock:
             self._set_aside()
             outputs = self._outputs(tensors)
             self._resident = call = next(self._calls)
@@ -116,7 +119,7 @@ class Function:
 
     def backward(self, call: int, incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         feeds, reached = {}, 0
-        with self._lock:
+        with _lock:
             self._bring_back(call)
             for place, leaf in self._incoming.items():
                 if (gradient := incoming[place]) is None:

@@ -101,7 +101,7 @@ def imported(
     importer, exported, given = _Importer(context, override), program.exported, iter(inputs)
     tracer, arguments, stored = importer.tracer, [], {}
     placeholders = exported.graph.find_nodes(op="placeholder")
-    with tracer.tracing(records_gradients=True):
+    with torch.autocast("cpu", enabled=False), tracer.tracing(records_gradients=True):
         for spec, node in zip(exported.graph_signature.input_specs, placeholders, strict=True):
             if spec.kind is InputKind.USER_INPUT:
                 arguments.append(tracer.stand_in(next(given), node.meta["val"].dtype))

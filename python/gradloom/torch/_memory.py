@@ -60,12 +60,15 @@ class SharedParameter:
             with torch.inference_mode(False):
                 self._gradient = torch.from_dlpack(self._gradient_leaf).as_strided(self.leaf.shape, self._strides)
             self._storage = self._gradient.untyped_storage()._cdata
-            self._own_uses = torch._C._storage_Use_Count(self._storage)
+            self._when_idle = self._use()
         return self._gradient_leaf
 
     def is_gradient_lent(self) -> bool:
-        """Whether another tensor has that memory, as `parameter.grad` does until `zero_grad`."""
-        return self._gradient_leaf is not None and torch._C._storage_Use_Count(self._storage) > self._own_uses
+        """Whether another tensor has that memory, as `parameter.grad` does until `zero_grad`, or it has moved."""
+        return self._gradient_leaf is not None and self._use() != self._when_idle
+
+    def _use(self) -> tuple[int, int]:
+        return torch._C._storage_Use_Count(self._storage), self._gradient.data_ptr()
 
     def lend_gradient(self) -> torch.Tensor:
         """`data` gives a new tensor, which autograd adopts without a copy."""

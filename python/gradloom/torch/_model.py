@@ -30,10 +30,10 @@ _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 class Model(Module):
     """A PyTorch module's parameters, buffers and children, under their names. It takes the module's arguments."""
 
-    _context: Context
+    _own_context: Context
     _exporter: Exporter
     _unsaved: SimpleNamespace  # The buffers that PyTorch leaves out of `state_dict`.
-    _layers: Mapping[str, bool]  # For each matrix that is a linear layer, whether it is (inputs, outputs).
+    _weight_matrices: Mapping[str, bool]  # For each matrix that is a linear layer, whether it is (inputs, outputs).
 
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]
@@ -59,12 +59,12 @@ class Model(Module):
         modes = {id(part._exporter.module): part.training for _, part in parts}
         types = [(x.shape, _TORCH_DTYPES[x.dtype.name]) for x in inputs]
         program = self._exporter.program(call, types, list(modes.values()))
-        return imported(self._context, program, tensors, inputs, finder or adapting)
+        return imported(self._own_context, program, tensors, inputs, finder or adapting)
 
     def _as_tensor(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
-            return self._context.constant(to_array(value) if isinstance(value, torch.Tensor) else value)
-        if value.context is not self._context:
+            return self._own_context.constant(to_array(value) if isinstance(value, torch.Tensor) else value)
+        if value.context is not self._own_context:
             raise ValueError(f"the input {value._handle} belongs to another context than the model")
         return value
 
@@ -82,17 +82,17 @@ class Model(Module):
             tensor = getattr(self._unsaved if hasattr(self._unsaved, name) else self, name)
             if not isinstance(tensor, Tensor) or tensor.shape != like.shape:
                 raise ValueError(f"{dotted(path, name)} must be a tensor of shape {tuple(like.shape)}, not {tensor!r}")
-            if name in self._layers and (adapter := adapters.get(_layer_name(name))):
-                tensor = adapting.merged(tensor, adapter, self._layers[name], self.training)
+            if name in self._weight_matrices and (adapter := adapters.get(_layer_name(name))):
+                tensor = adapting.merged(tensor, adapter, self._weight_matrices[name], self.training)
             yield name, tensor
 
     def _linear_weights(self) -> dict[str, Tensor]:
-        weights = ((name, getattr(self, name), is_transposed) for name, is_transposed in self._layers.items())
+        weights = ((name, getattr(self, name), is_transposed) for name, is_transposed in self._weight_matrices.items())
         return {_layer_name(name): weight.T if is_transposed else weight for name, weight, is_transposed in weights}
 
     def _merge_adapters(self) -> None:
         merged = self._merged_weights()
-        for name, is_transposed in self._layers.items():
+        for name, is_transposed in self._weight_matrices.items():
             if (layer := _layer_name(name)) in self._adapters:
                 setattr(
                     self, name, frozen_leaf(merged[layer].T if is_transposed else merged[layer], getattr(self, name))
@@ -136,8 +136,11 @@ def _mirror(context: Context, module: Any, hollow: Any, path: str, made: dict[in
     if id(module) not in made:
         model = made[id(module)] = _Container() if isinstance(module, _CONTAINERS) else Model()
         attributes = vars(model)
-        attributes.update(training=module.training, _context=context, _exporter=Exporter(hollow))
-        attributes.update(_unsaved=SimpleNamespace(), _layers={})
+        attributes.update(training=module.training, _own_context=context, _exporter=Exporter(hollow))
+        attributes.update(_unsaved=SimpleNamespace(), _weight_matrices={})
+        for name in (*module._parameters, *module._buffers, *module._modules):
+            if name in attributes or hasattr(Model, name):
+                raise UnsupportedError(f"{dotted(path, name)} has a name that gradloom's modules use themselves")
         for name, tensor in own_tensors(module):
             if id(tensor) not in made:
                 made[id(tensor)] = _leaf(context, tensor, dotted(path, name))
@@ -156,7 +159,7 @@ def _find_layers(model: Model, finder: LayerFinder) -> None:
             layers = {name: finder.is_transposed[node] for name, node in nodes.items() if node in finder.is_transposed}
         if isinstance(source, torch.nn.Linear) and "weight" in source._parameters:
             layers["weight"] = False
-        part._layers = layers
+        part._weight_matrices = layers
 
 
 def load(
