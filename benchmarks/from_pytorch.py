@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import gradloom as gl
 import torch
@@ -23,6 +20,17 @@ from .workloads import WORKLOADS, Side, Workload
 
 TRAINING = [WORKLOADS[name] for name in ("mnist-fc", "mnist-cnn", "cifar-simple", "cifar-vgg", "char-lstm")]
 ROUNDS, SECONDS = 15, 0.2
+# The seconds from `torch.compile` to the end of the first step, in a process that has yet to import the backend.
+FIRST_STEP = """
+import sys, time, torch
+from benchmarks import torch_side, workloads
+workload, backend, threads = sys.argv[1:]
+side = torch_side.build(workloads.WORKLOADS[workload], threads=int(threads))
+began = time.perf_counter()
+side.forward = torch.compile(side.model, backend=backend)
+side.step()
+print(time.perf_counter() - began)
+"""
 
 
 def loaded(workload: Workload) -> Side:
@@ -65,28 +73,20 @@ def compile() -> Iterator[Row]:
         yield f"{workload.name}: compiled {ours:.2f} ms, eager {theirs:.2f}", f"{theirs / ours:.2f}x", target
 
 
-def _time_first_step(name: str, backend: str) -> None:
-    """From `compile` to the end of the first step, in a process that has only built the model and its optimizer."""
-    side: Any = in_pytorch(WORKLOADS[name], None)
-    began = time.perf_counter()
-    side.forward = torch.compile(side.model, backend=backend)
-    side.step()
-    print(time.perf_counter() - began)
-
-
-def _first_step_seconds(workload: Workload, backend: str) -> float:
-    program = f"from benchmarks.from_pytorch import _time_first_step as time; time({workload.name!r}, {backend!r})"
+def _first_step(workload: Workload, backend: str) -> tuple[float, bool]:
+    """Its seconds, and whether it has built any library."""
+    command = [sys.executable, "-c", FIRST_STEP, workload.name, backend, str(measure.cores())]
     with tempfile.TemporaryDirectory() as cache:  # Inductor would find what an earlier run has compiled.
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
-        root = Path(__file__).parents[1]
-        return float(subprocess.check_output([sys.executable, "-c", program], cwd=root, env=environment))
+        seconds = float(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment))
+        return seconds, any(Path(cache).rglob("*.so"))
 
 
 def first_step() -> Iterator[Row]:
     for workload in TRAINING:
-        before, theirs, after = (_first_step_seconds(workload, name) for name in ("gradloom", "inductor", "gradloom"))
-        ours = statistics.mean([before, after])
-        yield f"{workload.name}: first step {ours:.2f} s, Inductor's {theirs:.2f}", f"{theirs / ours:.1f}x", "3x"
+        (ours, _), (theirs, has_built) = (_first_step(workload, backend) for backend in ("gradloom", "inductor"))
+        note = "" if has_built else ", all eager"  # By default, Dynamo keeps a module with an LSTM from Inductor.
+        yield f"{workload.name}: first step {ours:.2f} s, Inductor's {theirs:.2f}{note}", f"{theirs / ours:.1f}x", "3x"
 
 
 if __name__ == "__main__":

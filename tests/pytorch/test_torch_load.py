@@ -15,6 +15,9 @@ from support.architectures import build
 from support.pytorch import assert_close, check_loaded
 from torch import nn
 
+from benchmarks import from_pytorch, gradloom_side, measure
+from benchmarks.workloads import WORKLOADS
+
 
 @pytest.fixture
 def ctx():
@@ -326,3 +329,10 @@ def test_mistakes(ctx):
     setattr(model, "5", gl.nn.Linear(ctx, 16, 2))
     with pytest.raises(ValueError, match="5 has been replaced"):
         model(x)
+
+
+@pytest.mark.parametrize("name", ["mnist-fc", "mnist-cnn", "cifar-simple", "char-lstm"])
+def test_a_loaded_workload_has_the_plan_of_the_one_written_in_gradloom(name):
+    sides = from_pytorch.loaded(WORKLOADS[name]), gradloom_side.build(WORKLOADS[name], threads=measure.cores())
+    loaded, native = ([(step.name, step.shape) for step in side.graphs[-1].profile(side.feeds, 1)] for side in sides)
+    assert loaded == native
