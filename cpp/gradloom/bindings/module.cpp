@@ -1,6 +1,7 @@
 #include <filesystem>
 
 #include "gradloom/bindings/bindings.h"
+#include "gradloom/plan/plan.h"
 
 namespace gradloom::bindings {
 

@@ -60,12 +60,22 @@ template <int k0, int k1, int k2, int k3>
 INLINE IntVec pieces(const void* start) {
   const auto* from = static_cast<const char*>(start);
 #if defined(WITH_AVX512)
+  if constexpr (k1 == k0 + 16 && k2 == k0 + 32 && k3 == k0 + 48) return read<IntVec>(from + k0);
+  if constexpr (k1 == k0 + 16 && k2 == k0 && k3 == k1)
+    return as<IntVec>(_mm512_maskz_broadcast_i64x4(0xff, read<__m256i>(from + k0)));
+  if constexpr (k0 % 16 == 0 && k1 == k0 + 32 && k2 == k0 + 64 && k3 == k0 + 96) {
+    // The pieces between them are read too, as their owner wants those next.
+    const char* const both = from + k0 / 32 * 32;
+    return as<IntVec>(
+        _mm512_maskz_shuffle_i32x4(0xffff, read<__m512i>(both), read<__m512i>(both + 64), k0 % 32 ? 0xdd : 0x88));
+  }
   __m512i v = _mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(from + k0));
   if constexpr (k1 != k0) v = _mm512_mask_broadcast_i32x4(v, 0xfff0, read<__m128i>(from + k1));
   if constexpr (k2 != k1) v = _mm512_mask_broadcast_i32x4(v, 0xff00, read<__m128i>(from + k2));
   if constexpr (k3 != k2) v = _mm512_mask_broadcast_i32x4(v, 0xf000, read<__m128i>(from + k3));
   return as<IntVec>(v);
 #elif defined(WITH_AVX2)
+  if constexpr (k1 == k0 + 16) return read<IntVec>(from + k0);
   if constexpr (k1 == k0) return as<IntVec>(_mm256_broadcastsi128_si256(read<__m128i>(from + k0)));
   return as<IntVec>(_mm256_set_m128i(read<__m128i>(from + k1), read<__m128i>(from + k0)));
 #else

@@ -50,39 +50,120 @@ INLINE RoundedStrip round_strip(const float* x, int64_t count) {
   return strip;
 }
 
-void round_for_dots(const float* x, int64_t count, std::byte* out) {
-  auto* strips = reinterpret_cast<RoundedStrip*>(out);
-  for (int64_t i = 0; i < count; i += kStripLength) *strips++ = round_strip(x + i, count - i);
+// A large block is multiplied a vector at a time, in the order that is cheapest to decode. If each half of a group has
+// a scale, that is the values' own order. Otherwise a vector has the same half of every other group, so that
+// neighbouring vectors come from the same bytes, and a group's halves are summed as integers.
+template <bool kHasHalves>
+struct BlockOrder {
+  static constexpr int kVectors = kLargeBlock / (16 * kPieces), kStep = kHasHalves ? 16 : 2 * kGroupLength;
+  static constexpr int first(int vector) {
+    return kHasHalves ? vector * 16 * kPieces : vector / 4 * 2 * kStripLength + vector % 4 * 16;
+  }
+};
+
+// x for a large block, in one of those orders. The list matches a block's factors: the scales, and then the negated
+// sums of the rounded values.
+struct OrderedBlock {
+  IntVec codes[kLargeBlock / (16 * kPieces)];
+  float list[4 * kLargeBlock / kGroupLength];
+};
+struct RoundedBlock {
+  OrderedBlock by_groups, by_halves;
+};
+constexpr int kStripsPerBlock = kLargeBlock / kStripLength;
+
+// A row of x is its strips, and then its whole blocks.
+struct RoundedRow {
+  INLINE RoundedRow(const std::byte* row, int64_t count)
+      : strips(reinterpret_cast<const RoundedStrip*>(row)),
+        blocks(reinterpret_cast<const RoundedBlock*>(strips + (count + kStripLength - 1) / kStripLength)) {}
+  const RoundedStrip* strips;
+  const RoundedBlock* blocks;
+};
+
+template <bool kHasHalves>
+INLINE void put_in_order(const RoundedStrip* strips, OrderedBlock& block) {
+  using Order = BlockOrder<kHasHalves>;
+  constexpr int kSpan = kHasHalves ? 16 : kGroupLength;
+  UNROLLED for (int i = 0; i < kLargeBlock / 16; ++i) {
+    const int value = Order::first(i / kPieces) + i % kPieces * Order::kStep;
+    const int half = value / 16 % 2, piece = value / kGroupLength % kPieces;
+    const RoundedStrip& strip = strips[value / kStripLength];
+    __builtin_memcpy(reinterpret_cast<char*>(block.codes) + 16 * i,
+                     reinterpret_cast<const char*>(&strip.codes[half]) + 16 * piece, 16);
+    const Vec sums = kHasHalves ? strip.sums[half] : strip.sums[0] + strip.sums[1];
+    block.list[value / kSpan] = strip.scale[4 * piece];
+    block.list[(kLargeBlock + value) / kSpan] =
+        -fold_pieces(sums, [](Vec a, Vec b) INLINED { return a + b; })[4 * piece];
+  }
 }
 
-// Adds one decoder's values times x. Only the lanes of `present` count, if that is given.
+void round_for_dots(const float* x, int64_t count, std::byte* out) {
+  auto* const strips = reinterpret_cast<RoundedStrip*>(out);
+  for (int64_t i = 0; i < count; i += kStripLength) strips[i / kStripLength] = round_strip(x + i, count - i);
+  auto* const blocks = const_cast<RoundedBlock*>(RoundedRow(out, count).blocks);
+  for (int64_t i = 0; count % kLargeBlock == 0 && i < count / kLargeBlock; ++i) {
+    put_in_order<false>(strips + i * kStripsPerBlock, blocks[i].by_groups);
+    put_in_order<true>(strips + i * kStripsPerBlock, blocks[i].by_halves);
+  }
+}
+
+// Small codes are never negative, so they need no offset of their own.
 template <class Format>
-INLINE Vec add_decoded(Vec total, const Format& format, const RoundedStrip* x, const IntVec* present = nullptr) {
+constexpr int kAddedToCodes = Format::kIsWide ? Products<true>::kOffset : 0;
+
+template <class Format>
+INLINE IntVec add_products(IntVec sums, IntVec codes, IntVec x) {
+  return Products<Format::kIsWide>::add(sums, codes ^ each_byte(kAddedToCodes<Format>), x);
+}
+
+// Adds the values of a row's decoder number `index` times x. Only the lanes of `present` count, if that is given.
+template <class Format>
+INLINE Vec add_decoded(Vec total, const Format& format, RoundedRow x, int64_t index, const IntVec* present = nullptr) {
   using Sums = Products<Format::kIsWide>;
-  // Small codes are never negative, so they need no offset of their own.
-  constexpr int kAdded = Format::kIsWide ? Sums::kOffset : 0, kOffset = Format::kOffset + kAdded;
-  const auto masked = [&](Vec v) INLINED { return present ? from_bits(bits_of(v) & *present) : v; };
-  unroll<Format::kStrips>([&]<int kStrip>() INLINED {
-    const RoundedStrip& strip = x[kStrip];
-    const auto add = [&]<int kHalf>(IntVec sums) INLINED {
-      return Sums::add(sums, format.template codes<kStrip, kHalf>() ^ each_byte(kAdded), strip.codes[kHalf]);
-    };
-    const auto finish = [&]<int kHalf>(IntVec sums, Vec sum_of_x) INLINED {
-      Vec product = to_float(Sums::total(sums)) * strip.scale;
-      if constexpr (kOffset != 0) product -= sum_of_x * float{kOffset};
-      total += product * masked(format.template scale<kStrip, kHalf>());
-      if constexpr (Format::kHasBias) total += sum_of_x * masked(format.template bias<kStrip, kHalf>());
-    };
-    if constexpr (Format::kHasHalves) {
-      unroll<2>([&]<int kHalf>() INLINED {
-        finish.template operator()<kHalf>(add.template operator()<kHalf>(IntVec{}), strip.sums[kHalf]);
+  constexpr int kOffset = Format::kOffset + kAddedToCodes<Format>;
+  if constexpr (Format::kBlockLength == kGroupLength) {
+    const auto masked = [&](Vec v) INLINED { return present ? from_bits(bits_of(v) & *present) : v; };
+    const RoundedStrip& strip = x.strips[index];
+    const Vec sum_of_x = strip.sums[0] + strip.sums[1];
+    const IntVec first_half = add_products<Format>(IntVec{}, format.template codes<0, 0>(), strip.codes[0]);
+    Vec product =
+        to_float(Sums::total(add_products<Format>(first_half, format.template codes<0, 1>(), strip.codes[1]))) *
+        strip.scale;
+    if constexpr (kOffset != 0) product -= sum_of_x * float{kOffset};
+    total += product * masked(format.template scale<0, 0>());
+    if constexpr (Format::kHasBias) total += sum_of_x * masked(format.template bias<0, 0>());
+    return total;
+  } else {
+    // The scales of x, the offset and the minimums are applied to the list of factors, before that is spread out.
+    const OrderedBlock& block = Format::kHasHalves ? x.blocks[index].by_halves : x.blocks[index].by_groups;
+    const float* const list = block.list;
+    auto factors = format.factors;
+    Vec own{};
+    bool is_first = true;
+    const auto add = [&](Vec term) INLINED { own = is_first ? term : own + term, is_first = false; };
+    unroll<Format::kFactors / kWidth>([&]<int kPart>() INLINED {
+      constexpr int kFirst = kPart * kWidth;
+      if constexpr (kOffset != 0 && kFirst < Format::kScales)
+        add(factors.parts[kPart] * (load(list + Format::kScales + kFirst) * float{kOffset}));
+      factors.parts[kPart] *= load(list + kFirst);
+      if constexpr (Format::kHasBias && kFirst + kWidth > Format::kScales)
+        add(lane_numbers(Lanes()) + kFirst < Format::kScales ? Vec{} : factors.parts[kPart]);
+    });
+    using Order = BlockOrder<Format::kHasHalves>;
+    constexpr int kTogether = Format::kSpan / 16;
+    unroll<Order::kVectors / kTogether>([&]<int kAt>() INLINED {
+      IntVec sums{};
+      unroll<kTogether>([&]<int kHalf>() INLINED {
+        constexpr int kVector = kAt * kTogether + kHalf;
+        sums = add_products<Format>(sums, format.template codes_at<Order::first(kVector), Order::kStep>(),
+                                    block.codes[kVector]);
       });
-    } else {
-      finish.template operator()<0>(add.template operator()<1>(add.template operator()<0>(IntVec{})),
-                                    strip.sums[0] + strip.sums[1]);
-    }
-  });
-  return total;
+      add(to_float(Sums::total(sums)) *
+          factors.template spread<Order::first(kAt * kTogether), Order::kStep, Format::kSpan>());
+    });
+    return total + own;
+  }
 }
 
 // A page ahead, so that its address is translated in time too.
@@ -97,17 +178,17 @@ INLINE int64_t rows_without_room(const BlockRows& blocks) {
 }
 
 template <class Format>
-INLINE void dots_of_rows(const uint8_t* row, int64_t stride, int64_t values, const RoundedStrip* x, float* out) {
+INLINE void dots_of_rows(const uint8_t* row, int64_t stride, int64_t values, RoundedRow x, float* out) {
+  int64_t index = 0;
   Vec totals[kRowsAtOnce] = {};
   const uint8_t* fetched = row + kFetchDistance;
   const auto add = [&](const IntVec* present) INLINED {
     UNROLLED for (int line = 0; line < kRowsAtOnce * Format::kBytes; line += 64) __builtin_prefetch(fetched + line);
     fetched += kRowsAtOnce * Format::kBytes;
     UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) totals[i] =
-        add_decoded(totals[i], Format{row + i * stride}, x, present);
+        add_decoded(totals[i], Format{row + i * stride}, x, index, present);
   };
-  for (; values >= Format::kValues; values -= Format::kValues, row += Format::kBytes, x += Format::kStrips)
-    add(nullptr);
+  for (; values >= Format::kValues; values -= Format::kValues, row += Format::kBytes, ++index) add(nullptr);
   if constexpr (Format::kValues > Format::kBlockLength) {
     const IntVec present = first_lanes(values / kGroupLength * 4);
     if (values > 0) add(&present);
@@ -134,7 +215,7 @@ INLINE void for_each_decoder(const uint8_t* row, int64_t values, bool has_room, 
 
 template <class Format>
 void dots(const BlockRows& blocks, const std::byte* rounded, float* out) {
-  const auto* x = reinterpret_cast<const RoundedStrip*>(rounded);
+  const RoundedRow x(rounded, blocks.values);
   const int64_t stride = blocks.stride, values = blocks.values, end = blocks.rows - rows_without_room<Format>(blocks);
   int64_t row = 0;
   for (; row + kRowsAtOnce <= end; row += kRowsAtOnce)
@@ -142,7 +223,7 @@ void dots(const BlockRows& blocks, const std::byte* rounded, float* out) {
   for (; row < blocks.rows; ++row) {
     Vec total{};
     for_each_decoder<Format>(blocks.data + row * stride, values, false, [&](const Format& format, int64_t i) INLINED {
-      total = add_decoded(total, format, x + i * Format::kStrips);
+      total = add_decoded(total, format, x, i);
     });
     out[row] = sum_lanes(total);
   }

@@ -28,7 +28,7 @@ extern constinit const QuantizedKernels kQuantizedKernels{
     .mr = kPanelMR,
     .nr = kPanelVectors * kWidth,
     .strip_length = kStripLength,
-    .dots_strip_bytes = sizeof(RoundedStrip),
+    .dots_strip_bytes = sizeof(RoundedStrip) + sizeof(RoundedBlock) / kStripsPerBlock,
     .panel_strip_bytes = kPieces * sizeof(PanelGroup),
     .round_for_dots = round_for_dots,
     .round_for_panels = round_for_panels,
