@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import struct
 from collections.abc import Callable
 from enum import IntEnum
@@ -89,7 +91,12 @@ class Cursor:
     """Reads a mapped file in order, and checks each size against the file first."""
 
     def __init__(self, path: Path) -> None:
-        self.data = np.asarray(np.memmap(path, mode="r")).data
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        # Linux then reads the file into huge pages, from which a product streams weights faster.
+        with contextlib.suppress(AttributeError, OSError):
+            mapped.madvise(mmap.MADV_HUGEPAGE)
+        self.data = memoryview(mapped)
         self.offset = 0
         self.is_big_endian = bytes(self.data[4:6]) == b"\0\0"  # The version is a small number.
 
