@@ -316,22 +316,25 @@ void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 #endif
 }
 
-int64_t level2_cache_bytes() {
+int64_t cache_bytes([[maybe_unused]] int level) {
 #if defined(_WIN32)
   DWORD length = 0;
   GetLogicalProcessorInformation(nullptr, &length);
   std::vector<SYSTEM_LOGICAL_PROCESSOR_INFORMATION> parts(length / sizeof(SYSTEM_LOGICAL_PROCESSOR_INFORMATION));
   if (!GetLogicalProcessorInformation(parts.data(), &length)) return 0;
   for (const auto& part : parts) {
-    if (part.Relationship == RelationCache && part.Cache.Level == 2) return part.Cache.Size;
+    if (part.Relationship == RelationCache && part.Cache.Level == level && part.Cache.Type != CacheInstruction)
+      return part.Cache.Size;
   }
   return 0;
 #elif defined(__APPLE__)
   int64_t bytes = 0;
   size_t length = sizeof bytes;
-  return sysctlbyname("hw.l2cachesize", &bytes, &length, nullptr, 0) == 0 ? bytes : 0;
+  const char* const names[] = {"hw.l1dcachesize", "hw.l2cachesize", "hw.l3cachesize"};
+  return sysctlbyname(names[level - 1], &bytes, &length, nullptr, 0) == 0 ? bytes : 0;
 #elif defined(_SC_LEVEL2_CACHE_SIZE)
-  return std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 0);
+  const int names[] = {_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE};
+  return std::max<int64_t>(sysconf(names[level - 1]), 0);
 #else
   return 0;
 #endif

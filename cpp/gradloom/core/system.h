@@ -46,8 +46,8 @@ int64_t cgroup_cpu_limit(const std::string& membership, const std::string& root)
 int current_core();
 // Moves the calling thread off `core`, if there is a core for each of `threads`, and leaves it free to go anywhere.
 void leave_core(int core, int threads);
-// One core's level-2 cache, or 0 if the system does not tell.
-int64_t level2_cache_bytes();
+// One data cache of level 1, 2 or 3, or 0 if the system does not tell.
+int64_t cache_bytes(int level);
 
 // What both the processor and the system support.
 struct CpuFeatures {

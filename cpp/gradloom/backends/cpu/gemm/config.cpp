@@ -12,14 +12,15 @@ namespace {
 
 // What a panel of b, or a block of sums, may take of level 2.
 constexpr int64_t kPanelFloats = 24 << 10;
-// The most of b that is packed whole for one run. More outgrows level 3, and tasks pack their own blocks.
-constexpr int64_t kMostSharedFloats = 1200 << 10;
 // At this stride, each element has a cache line of its own.
 constexpr int64_t kLineFloats = 16;
 // With a K this short, writing c costs as much as computing it.
 constexpr int64_t kShallowK = 64;
 // With so few rows, packing b takes about as long as using it.
 constexpr int64_t kFewRows = 64;
+
+// The most of b that is packed whole for one run. With more, tasks pack their own blocks.
+int64_t most_shared_floats() { return shared_cache_bytes() * 3 / 10 / sizeof(float); }
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -121,10 +122,10 @@ class BlockedChooser {
     config_.b_source = source_of_b();
     is_large_ = is_large();
     if (is_large_ && config_.b_source == BSource::PackedPerBlock) {
-      is_large_ = panels_ * tile.nr * tile.depth(problem.k()) <= kMostSharedFloats;
+      is_large_ = panels_ * tile.nr * tile.depth(problem.k()) <= most_shared_floats();
     }
     if (config_.b_source == BSource::PackedPerBlock && problem.count() == 1) {
-      const bool fits = panels_ * tile.nr * tile.depth(problem.k()) <= 4 * kMostSharedFloats;
+      const bool fits = panels_ * tile.nr * tile.depth(problem.k()) <= 4 * most_shared_floats();
       const bool shares = fits && setting.choice.pick("share_b", is_large_, {0, 1});
       if (shares) config_.b_source = BSource::PackedTogether;
       is_large_ = is_large_ && shares;
@@ -422,7 +423,7 @@ WinogradConfig divide_winograd_gradient(const GemmProblem& problem, const Settin
 
 // Whether or not b is packed yet.
 std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const Setting& setting) {
-  constexpr int64_t kLeastChannels = 24;  // With fewer, the transforms cost more than the products that they save.
+  constexpr int64_t kLeastChannels = 16;  // With fewer, the transforms cost more than the products that they save.
   constexpr int64_t kTilesPerFetch = 12;  // Fetching a weight from memory takes as long as using it on so many tiles.
   // In training, every run transforms the weights or their gradient, and the direct method may have bfloat16.
   constexpr int64_t kTilesPerTransform = 18, kPairedPercent = 55;
@@ -458,11 +459,11 @@ std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const 
 }
 
 SparseConfig sparse_way(const GemmProblem& problem, const Setting& setting, bool is_transposed) {
-  constexpr int64_t kBlockFloats = 6144;               // A block of the dense operand stays in level 1.
-  constexpr int64_t kMostRows = 256, kMostPanels = 8;  // A task's sums stay in level 2.
-  constexpr int64_t kLeastRows = 32;                   // Fewer would not repay copying the dense operand.
+  const int64_t block_floats = first_cache_bytes() * 3 / 4 / sizeof(float);  // Of the dense operand.
+  constexpr int64_t kMostRows = 256, kMostPanels = 8;                        // A task's sums stay in level 2.
+  constexpr int64_t kLeastRows = 32;  // Fewer would not repay copying the dense operand.
   const auto [m, n, k, a, b] = MatrixPair(problem, is_transposed);
-  const int64_t width = setting.kernels.width, nr = setting.kernels.sparse_vectors * width, kc = kBlockFloats / nr,
+  const int64_t width = setting.kernels.width, nr = setting.kernels.sparse_vectors * width, kc = block_floats / nr,
                 panels = ceil_div(n, nr), wanted = setting.threads > 1 ? 2 * setting.threads : 1;
   const int64_t n_shards = std::clamp(ceil_div(wanted, ceil_div(m, kMostRows)), ceil_div(panels, kMostPanels), panels);
   const int64_t m_shards = std::max(ceil_div(m, kMostRows), std::min(ceil_div(wanted, n_shards), m / kLeastRows));
@@ -471,7 +472,8 @@ SparseConfig sparse_way(const GemmProblem& problem, const Setting& setting, bool
   constexpr double kScan = 0.6, kTransposedScan = 1.2, kList = 3, kCopy = 0.7, kStore = 0.4, kTransposedStore = 1;
   // Per vector: to multiply by a nonzero, to carry sums from block to block, and to multiply in the dense product.
   constexpr double kProduct = 0.8, kCarry = 3.5, kDenseProduct = 0.55;
-  constexpr double kMostOfDense = 0.85;  // The model is rough, so it must promise a clear gain.
+  const double kMostOfDense =
+      getenv("MD") ? atof(getenv("MD")) : 0.85;  // The model is rough, so it must promise a clear gain.
   const double scanned = real(m) * real(k) * real(n_shards), results = real(m) * real(n),
                vectors = results / real(width);
   const double fixed = (a.column_stride == 1 ? kScan : kTransposedScan) * scanned +
@@ -567,7 +569,7 @@ bool should_pack_b_before(const GemmProblem& problem, const Setting& setting) {
   if (choose_winograd(problem, setting)) return true;
   const int64_t items = problem.b_items.count(), elements = items * problem.k() * problem.n;
   if (problem.is_channelwise || (items > 1 && !problem.is_grouped)) return false;
-  if (problem.b_type.is_narrow() && elements > kMostSharedFloats) return false;
+  if (problem.b_type.is_narrow() && elements > most_shared_floats()) return false;
   return std::min(problem.m(), problem.n) > kMostStreamingRows || !choose_skinny(problem, setting);
 }
 

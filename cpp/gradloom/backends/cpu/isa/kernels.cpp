@@ -49,7 +49,7 @@ constexpr Kernels all_kernels() {
                   .log_softmax = log_softmax,
                   .standardize = standardize,
                   .rms_norm = rms_norm,
-                  .label_loss = label_loss,
+                  .label_losses = label_losses,
                   .arg_extreme = arg_extreme,
                   .random = random_floats,
                   .query_tile = kQueryTile,

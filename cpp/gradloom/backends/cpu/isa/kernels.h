@@ -217,8 +217,9 @@ struct Kernels {
   RowFunction softmax, log_softmax, standardize;
   // Returns the row's scale. The weight may be null.
   float (*rms_norm)(const float* row, const float* weight, int64_t columns, float epsilon, float* out);
-  // Minus one row's log-softmax at `label`.
-  float (*label_loss)(const float* row, int64_t columns, int64_t label);
+  // Minus each row's log-softmax at its label, or 0 where that is `ignored`.
+  void (*label_losses)(const float* in, const int64_t* labels, int64_t ignored, float* out, int64_t rows,
+                       int64_t columns);
   int64_t (*arg_extreme)(const float* row, int64_t columns, bool largest);
   void (*random)(float* out, uint64_t key, int64_t first, int64_t count);
 

@@ -37,7 +37,35 @@ INLINE float log_sum_of_exponentials(const float* row, int64_t columns, float pe
   }));
 }
 
+// Rows this short, such as a pixel's classes, would leave most of a vector empty. So a lane holds a row.
+struct ShortRows {
+  static constexpr int64_t kMostColumns = 12;
+
+  // Takes up to kWidth rows, and subtracts each one's peak.
+  [[gnu::noinline]] ShortRows(const float* in, int64_t given_rows, int64_t given_columns)
+      : rows(smaller(given_rows, kWidth)), columns(given_columns) {
+    for (int64_t c = 0; c < columns; ++c) shifted[c] = Vec{};
+    copy_floats({const_cast<float*>(in), columns, 1}, {shifted, 1, kWidth}, rows, columns);
+    Vec peak = splat(-kInfinity);
+    for (int64_t c = 0; c < columns; ++c) peak = at_least(peak, shifted[c]);
+    for (int64_t c = 0; c < columns; ++c) total += grown[c] = exponential(shifted[c] -= peak);
+  }
+  INLINE void write(Vec* values, float* out) const {
+    copy_floats({values, 1, kWidth}, {out, columns, 1}, rows, columns);
+  }
+
+  int64_t rows, columns;
+  Vec shifted[kMostColumns], grown[kMostColumns], total{};
+};
+
 void softmax(const float* in, float* out, int64_t rows, int64_t columns, float) {
+  for (; columns <= ShortRows::kMostColumns && rows > 0;
+       rows -= kWidth, in += kWidth * columns, out += kWidth * columns) {
+    ShortRows some(in, rows, columns);
+    const Vec scale = 1 / some.total;
+    for (int64_t c = 0; c < columns; ++c) some.grown[c] *= scale;
+    some.write(some.grown, out);
+  }
   for (int64_t r = 0; r < rows; ++r, in += columns, out += columns) {
     const float peak = row_peak(in, columns);
     const float scale = 1 / sum_over(columns, [&](int64_t i, auto access) INLINED {
@@ -51,6 +79,13 @@ void softmax(const float* in, float* out, int64_t rows, int64_t columns, float) 
 }
 
 void log_softmax(const float* in, float* out, int64_t rows, int64_t columns, float) {
+  for (; columns <= ShortRows::kMostColumns && rows > 0;
+       rows -= kWidth, in += kWidth * columns, out += kWidth * columns) {
+    ShortRows some(in, rows, columns);
+    const Vec shift = logarithm(some.total);
+    for (int64_t c = 0; c < columns; ++c) some.shifted[c] -= shift;
+    some.write(some.shifted, out);
+  }
   for (int64_t r = 0; r < rows; ++r, in += columns, out += columns) {
     const float peak = row_peak(in, columns), shift = log_sum_of_exponentials(in, columns, peak);
     for_each_vector(columns,
@@ -58,9 +93,21 @@ void log_softmax(const float* in, float* out, int64_t rows, int64_t columns, flo
   }
 }
 
-float label_loss(const float* row, int64_t columns, int64_t label) {
-  const float peak = row_peak(row, columns);
-  return log_sum_of_exponentials(row, columns, peak) - (row[label] - peak);
+void label_losses(const float* in, const int64_t* labels, int64_t ignored, float* out, int64_t rows, int64_t columns) {
+  for (int64_t first = 0; columns <= ShortRows::kMostColumns && first < rows; first += kWidth) {
+    const ShortRows some(in + first * columns, rows - first, columns);
+    const Vec shift = logarithm(some.total);
+    for (int64_t r = 0; r < some.rows; ++r)
+      out[first + r] = labels[first + r] == ignored ? 0 : shift[r] - some.shifted[labels[first + r]][r];
+  }
+  for (int64_t r = 0; columns > ShortRows::kMostColumns && r < rows; ++r, in += columns) {
+    if (labels[r] == ignored) {
+      out[r] = 0;
+      continue;
+    }
+    const float peak = row_peak(in, columns);
+    out[r] = log_sum_of_exponentials(in, columns, peak) - (in[labels[r]] - peak);
+  }
 }
 
 void standardize_in_double(const float* in, float* out, int64_t columns, float epsilon) {

@@ -113,10 +113,12 @@ void transform_filter(const float* taps, int64_t tap_stride, int64_t width, floa
 
 template <int kSide, int kPoints, void (*kTransform)(const Vec (&)[kSide], Vec (&)[kPoints])>
 void to_points(const float* images, const int64_t* pixels, int64_t channels, float* points, int64_t point_stride) {
+  constexpr int64_t kPixelsAhead = 8;  // The hardware is slow to follow so many rows of a large image.
   for_each_vector(channels, [&](int64_t c, auto access) INLINED {
     along_both_axes<kSide, kPoints, kTransform>(
         [&](int row, int column) INLINED {
           const int64_t pixel = pixels[row * kSide + column];
+          __builtin_prefetch(images + pixel + c + kPixelsAhead * channels);
           return pixel < 0 ? Vec{} : access.load(images + pixel + c);
         },
         [&](int row, int column, Vec value)

@@ -75,15 +75,15 @@ JobPtr rms_norm_job(const KernelStep& step, const Setting& setting) {
 
 JobPtr label_loss_job(const KernelStep& step, const Setting& setting) {
   const int64_t classes = step.inputs[0].layout.shape[1], ignored = step.attrs.one("ignore");
-  const auto kernel = setting.kernels.label_loss;
+  const auto kernel = setting.kernels.label_losses;
   return range_job(setting, step.shape()[0], static_cast<double>(classes) + 60,
                    [=](const Frame& frame, int64_t first, int64_t end, std::byte*) {
                      for (int64_t row = first; row < end; ++row) {
                        const int64_t label = frame.operand<int64_t>(1)[row];
                        if (label != ignored && (label < 0 || label >= classes)) fail_label(label, classes);
-                       frame.operand(2)[row] =
-                           label == ignored ? 0 : kernel(frame.operand(0) + row * classes, classes, label);
                      }
+                     kernel(frame.operand(0) + first * classes, frame.operand<int64_t>(1) + first, ignored,
+                            frame.operand(2) + first, end - first, classes);
                    });
 }
 

@@ -78,9 +78,20 @@ const Kernels& narrower(const Kernels& kernels) {
   return std::string_view(kernels.name).starts_with("avx512") ? kernels_named("avx2") : kernels;
 }
 
+int64_t first_cache_bytes() {
+  static const int64_t bytes = os::cache_bytes(1);
+  return std::clamp<int64_t>(bytes, 32 << 10, 64 << 10);
+}
+
 int64_t core_cache_bytes() {
-  static const int64_t bytes = os::level2_cache_bytes();
+  static const int64_t bytes = os::cache_bytes(2);
   return std::clamp<int64_t>(bytes, 512 << 10, 1 << 20);
+}
+
+int64_t shared_cache_bytes() {
+  constexpr int64_t kMost = 16000 << 10;  // Other programs take their part of a larger one.
+  static const int64_t bytes = os::cache_bytes(3);
+  return bytes == 0 ? kMost : std::clamp<int64_t>(bytes, 4 << 20, kMost);
 }
 
 }  // namespace cpu

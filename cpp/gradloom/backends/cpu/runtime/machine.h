@@ -11,7 +11,10 @@ namespace gradloom::cpu {
 const Kernels& kernels_named(const std::string& isa);
 // Kernels with half the width, which waste less on a matrix of few columns; or the same ones.
 const Kernels& narrower(const Kernels& kernels);
-// The level-2 cache of one core.
+// What blocks are sized for: levels 1 and 2 of one core, and level 3. Each is what the system reports, within the range
+// in which the cost models hold.
+int64_t first_cache_bytes();
 int64_t core_cache_bytes();
+int64_t shared_cache_bytes();
 
 }  // namespace gradloom::cpu
