@@ -1,4 +1,4 @@
-"""Matrix products with an operand that is mostly zeros, which the CPU backend skips.
+"""Matrix products and convolutions with an operand that is mostly zeros, which the CPU backend skips.
 
 cpp/tests/cpu_test.cpp checks that it does.
 """
@@ -6,6 +6,7 @@ cpp/tests/cpu_test.cpp checks that it does.
 import gradloom as gl
 import numpy as np
 import pytest
+import torch
 from support.instruction_sets import FLOAT_ISAS
 from support.layouts import stored_as
 
@@ -112,3 +113,60 @@ def check_random_product(seed):
 @pytest.mark.parametrize("seed", range(15))
 def test_a_large_product_of_random_shape_and_zeros(seed):
     check_random_product(seed)
+
+
+def convolution_and_gradients(ctx, x, w, incoming, padding, learns):
+    """With `learns`, the filters' gradient goes through an optimizer's fused update."""
+    images, given = ctx.input(x.shape), ctx.input(incoming.shape)
+    filters = ctx.param(w)
+    y = gl.conv2d(images, filters, padding=padding)
+    loss, feeds = gl.sum(y * given), {images: x, given: incoming}
+    if not learns:
+        return ctx.graph(y, *gl.grad(loss, [images, filters])).run(feeds)
+    results = ctx.graph(y, *gl.grad(loss, [images])).backward(loss).optimize(gl.optim.SGD(1)).run(feeds)
+    return *results, w - filters.numpy()
+
+
+def expected_convolution(x, w, incoming, padding):
+    x, w = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in (x, w))
+    y = torch.nn.functional.conv2d(x, w, padding=padding)
+    return y.detach(), *torch.autograd.grad(y, [x, w], torch.tensor(incoming, dtype=torch.float64))
+
+
+def check_random_convolution(seed):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = (int(np.exp(rng.uniform(1, 5.7))) for _ in range(2))
+    kernel = rng.choice([1, 2, 3, 3, 3, 5, 7], 2)
+    padding = tuple(int(rng.choice([side // 2, side // 2, 0, side - 1, side])) for side in kernel)
+    size = kernel + np.exp(rng.uniform(0, 3.5, 2)).astype(int) - 1
+    batch = int(np.clip(rng.uniform(2e6, 4e7) / (inputs * outputs * kernel.prod() * size.prod()), 1, 40))
+    shapes = (batch, inputs, *size), (outputs, inputs, *kernel), (batch, outputs, *(size + 2 * np.array(padding) - kernel + 1))
+    x, w, incoming = (rng.standard_normal(shape, "f") for shape in shapes)
+    for array in (x, incoming):
+        array *= rng.random(array.shape) < rng.choice([0.02, 0.1, 0.3, 1])
+    ctx = gl.Context(threads=int(rng.choice([1, 2, 3, 7])))
+    actual = convolution_and_gradients(ctx, x, w, incoming, padding, rng.random() < 0.5)
+    for value, expected in zip(actual, expected_convolution(x, w, incoming, padding), strict=True):
+        np.testing.assert_allclose(value, expected, atol=1e-5 * max(float(expected.abs().max()), 1))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_convolution_of_random_shape_and_zeros_and_its_gradients(seed):
+    check_random_convolution(seed)
+
+
+@pytest.mark.parametrize("channels", [20, 96])
+@pytest.mark.parametrize("bad", ["images", "filters", "gradient"])
+def test_a_convolution_keeps_zeros_beside_infinity(bad, channels):
+    rng = np.random.default_rng(0)
+    shapes = {"images": (3, channels, 16, 16), "filters": (channels, channels, 3, 3), "gradient": (3, channels, 14, 14)}
+    arrays = {name: rng.integers(-9, 10, shape).astype("f") for name, shape in shapes.items()}  # Sums are exact.
+    for name in {"images", "gradient"} - {bad}:
+        arrays[name] *= rng.random(shapes[name]) < 0.03
+    arrays[bad][(1, 17, 2, 1) if bad == "filters" else (1, 17, 7, 7)] = np.inf
+    actual = convolution_and_gradients(gl.Context(), *arrays.values(), 0, False)
+    expected = expected_convolution(*arrays.values(), 0)
+    # Whether a filter meets the zeros around the gradient is left open.
+    inner = np.s_[..., 2:-2, 2:-2]
+    for value, right in zip((actual[0], actual[1][inner], actual[2]), (expected[0], expected[1][inner], expected[2]), strict=True):
+        np.testing.assert_array_equal(value, right)

@@ -352,6 +352,7 @@ CpuFeatures cpu_features() {
   has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
   // Intel's cores have these instructions too, but multiply float32 faster.
   has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  has.halves_avx512 = has.avx512 && __builtin_cpu_is("amdfam19h");
 #elif defined(__aarch64__) && defined(__linux__)
   has.neon_sdot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__aarch64__) && defined(__APPLE__)

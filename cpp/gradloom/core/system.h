@@ -52,6 +52,7 @@ int64_t cache_bytes(int level);
 // What both the processor and the system support.
 struct CpuFeatures {
   bool avx2 = false, avx2_vnni = false, avx512 = false, avx512_vnni = false, avx512_bf16 = false, neon_sdot = false;
+  bool halves_avx512 = false;  // Each of its instructions runs as two of half the width.
 };
 CpuFeatures cpu_features();
 

@@ -24,6 +24,7 @@ endfunction()
 # The loops around the kernels run once per tile or per element.
 set_source_files_properties(
   gemm/blocked_job.cpp gemm/macro_kernel.cpp gemm/sparse_job.cpp
+  gemm/sparse_convolution.cpp gemm/sparse_filter_gradient.cpp gemm/sparse_matmul.cpp
   maps/map_job.cpp maps/map_program.cpp primitives/indexing_jobs.cpp primitives/row_jobs.cpp kernel_table.cpp
   primitives/attention_jobs.cpp quantized/quantized.cpp
   TARGET_DIRECTORY gradloom PROPERTIES COMPILE_OPTIONS $<$<NOT:$<BOOL:${GRADLOOM_SANITIZE}>>:-O2>)

@@ -404,7 +404,7 @@ std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Sett
 // Blocks of about 64 by 64 channels repay their transforms, and leave room in the cache for a few dozen tiles.
 WinogradConfig divide_winograd_gradient(const GemmProblem& problem, const Setting& setting, int64_t side) {
   constexpr int64_t kChannels = 64, kLeastTiles = 16, kMostTiles = 128, kTenthsOfCache = 7;
-  const GemmProblem::Plain3x3& conv = *problem.plain_3x3;
+  const GemmProblem::Plain& conv = *problem.plain;
   const Tile tile = choose_plain_tile(problem, setting);
   WinogradConfig config{side, ceil_div(conv.images.channels, kChannels),
                         ceil_div(tile.panels(problem.n), ceil_div(kChannels, tile.nr))};
@@ -430,9 +430,10 @@ std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const 
   constexpr int64_t kMostFifthsOfDirect = 4;  // The transforms take the last fifth.
   // Every shard reads all the weights, so one may outgrow the cache rather than be very small.
   constexpr int64_t kLeastTilesPerShard = 25, kMostTilesPerShard = 96;
-  if (!setting.fast_math || !problem.plain_3x3) return std::nullopt;
-  const GemmProblem::Plain3x3& conv = *problem.plain_3x3;
-  if (std::min(problem.n, conv.images.channels) < kLeastChannels) return std::nullopt;
+  if (!setting.fast_math || !problem.plain) return std::nullopt;
+  const GemmProblem::Plain& conv = *problem.plain;
+  if (conv.filter_height != 3 || conv.filter_width != 3 || std::min(problem.n, conv.images.channels) < kLeastChannels)
+    return std::nullopt;
   // By the whole batch, so that all slices agree. A side of 1 is the direct method.
   const auto cost = [&](int64_t side) {
     const WinogradConfig config{side};
@@ -456,44 +457,6 @@ std::optional<WinogradConfig> choose_winograd(const GemmProblem& problem, const 
       pick_shards(setting, "n_shards", std::min(panels, threads / std::gcd(config.m_shards, threads)), panels);
   if (!problem.b_is_packed) config.b_source = config.m_shards == 1 ? BSource::PackedPerBlock : BSource::PackedTogether;
   return config;
-}
-
-SparseConfig sparse_way(const GemmProblem& problem, const Setting& setting, bool is_transposed) {
-  const int64_t block_floats = first_cache_bytes() * 3 / 4 / sizeof(float);  // Of the dense operand.
-  constexpr int64_t kMostRows = 256, kMostPanels = 8;                        // A task's sums stay in level 2.
-  constexpr int64_t kLeastRows = 32;  // Fewer would not repay copying the dense operand.
-  const auto [m, n, k, a, b] = MatrixPair(problem, is_transposed);
-  const int64_t width = setting.kernels.width, nr = setting.kernels.sparse_vectors * width, kc = block_floats / nr,
-                panels = ceil_div(n, nr), wanted = setting.threads > 1 ? 2 * setting.threads : 1;
-  const int64_t n_shards = std::clamp(ceil_div(wanted, ceil_div(m, kMostRows)), ceil_div(panels, kMostPanels), panels);
-  const int64_t m_shards = std::max(ceil_div(m, kMostRows), std::min(ceil_div(wanted, n_shards), m / kLeastRows));
-
-  // Per element: to scan the sparse operand, to list a nonzero, to copy the dense operand and to store a result.
-  constexpr double kScan = 0.6, kTransposedScan = 1.2, kList = 3, kCopy = 0.7, kStore = 0.4, kTransposedStore = 1;
-  // Per vector: to multiply by a nonzero, to carry sums from block to block, and to multiply in the dense product.
-  constexpr double kProduct = 0.8, kCarry = 3.5, kDenseProduct = 0.55;
-  const double kMostOfDense =
-      getenv("MD") ? atof(getenv("MD")) : 0.85;  // The model is rough, so it must promise a clear gain.
-  const double scanned = real(m) * real(k) * real(n_shards), results = real(m) * real(n),
-               vectors = results / real(width);
-  const double fixed = (a.column_stride == 1 ? kScan : kTransposedScan) * scanned +
-                       kCopy * real(k) * real(n) * real(m_shards) + kCarry * vectors * real(ceil_div(k, kc)) +
-                       (is_transposed ? kTransposedStore : kStore) * results,
-               per_density = kList * scanned + kProduct * vectors * real(k),
-               allowed = kMostOfDense * kDenseProduct * vectors * real(k);
-  return {is_transposed, m_shards, n_shards, nr, kc, fixed / allowed, per_density / allowed};
-}
-
-std::vector<SparseConfig> choose_sparse(const GemmProblem& problem, const Setting& setting) {
-  constexpr double kLeastProducts = 16e6;  // With fewer, sampling would be a noticeable part of a dense product.
-  std::vector<SparseConfig> ways;
-  if (problem.kind != GemmProblem::Kind::Matmul || problem.sums_over_batch ||
-      real(problem.m() * problem.n) * real(problem.k()) < kLeastProducts)
-    return ways;
-  if (!problem.a_type.is_narrow()) ways.push_back(sparse_way(problem, setting, false));
-  if (!problem.b_type.is_narrow() && !problem.b_is_packed) ways.push_back(sparse_way(problem, setting, true));
-  std::erase_if(ways, [](const SparseConfig& way) { return way.cost(0) >= 1; });
-  return ways;
 }
 
 }  // namespace
@@ -529,8 +492,7 @@ ProductConfig choose_config(const GemmProblem& problem, const Setting& setting) 
     return {choose_plain_tile(problem, setting), *winograd};
   if (const auto skinny = choose_skinny(problem, setting)) return {modelled_tile(problem, setting.kernels), *skinny};
   const Tile tile = choose_blocked_tile(problem, setting);
-  return {tile, BlockedChooser(problem, tile, setting).config(),
-          tile.is_plain() ? choose_sparse(problem, setting) : std::vector<SparseConfig>()};
+  return {tile, BlockedChooser(problem, tile, setting).config(), choose_sparse(problem, tile, setting)};
 }
 
 bool should_read_narrow(const GemmProblem& problem, const Setting& setting) {

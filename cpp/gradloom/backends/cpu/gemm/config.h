@@ -1,4 +1,4 @@
-// Every decision about how a product runs. The jobs only carry these out.
+// Every decision about how a product runs, made in config.cpp and sparse_config.cpp. The jobs only carry these out.
 #pragma once
 
 #include <variant>
@@ -57,18 +57,20 @@ struct WinogradConfig {
 
   const Winograd& transforms(const Tile& tile) const { return tile.kernels->winograd[side / 4]; }
   int64_t points() const { return (side + 2) * (side + 2); }
-  int64_t tiles(int64_t batch, const GemmProblem::Plain3x3& conv) const {
+  int64_t tiles(int64_t batch, const GemmProblem::Plain& conv) const {
     return batch * ceil_div(conv.height, side) * ceil_div(conv.width, side);
   }
 };
 
-// Multiplying only the nonzeros of a.
+// Multiplying only the nonzeros of a. M, N and K are named after any transposition. For a convolution they count the
+// lines of the results, their channels and the inputs' channels; for its filters' gradient, the channels of the sparse
+// operand, those of the dense one, and the sparse one's lines.
 struct SparseConfig {
   // The most blocks of K whose nonzeros are listed at once, which bounds the lists' memory.
   static constexpr int64_t kListedBlocks = 16;
 
   bool is_transposed;  // b is the sparse one, so b and a change places.
-  int64_t m_shards, n_shards, nr, kc;
+  int64_t m_shards, n_shards, k_shards, nr, kc;
   // The expected time grows in a line with the density. Below 1, this way is better than the dense one.
   double fixed_cost, cost_per_density;
 
@@ -86,6 +88,8 @@ struct ProductConfig {
 };
 
 ProductConfig choose_config(const GemmProblem& problem, const Setting& setting);
+// The ways that can be cheaper than the blocked algorithm with this tile.
+std::vector<SparseConfig> choose_sparse(const GemmProblem& problem, const Tile& tile, const Setting& setting);
 
 // The passes ask these before a problem is final.
 bool should_read_narrow(const GemmProblem& problem, const Setting& setting);

@@ -111,9 +111,11 @@ struct Convolution {
     problem.c_items = {{{groups, c_channels}}};
   }
 
-  bool is_plain_3x3() const {
+  void set_plain(GemmProblem& problem, bool is_turned, const PaddedImages& first, Window::Pair other_size,
+                 int64_t whole_batch) const {
     constexpr Window::Pair kOnes{1, 1};
-    return groups == 1 && window.kernel == Window::Pair{3, 3} && window.stride == kOnes && window.dilation == kOnes;
+    if (groups == 1 && window.stride == kOnes && window.dilation == kOnes)
+      problem.plain = {is_turned, window.kernel[0], window.kernel[1], first, other_size[0], other_size[1], whole_batch};
   }
 
   Window window;
@@ -133,8 +135,7 @@ void describe_conv(GemmProblem& problem, const KernelStep& step) {
   problem.parts = {{conv.window_corners(x, !bands.empty()), conv.within_window(x), conv.filter_rows(),
                     conv.result_rows(!bands.empty()), bands}};
   conv.set_groups(problem, conv.group_inputs(), conv.group_outputs());
-  if (conv.is_plain_3x3())
-    problem.plain_3x3 = {false, x, conv.result_size[0], conv.result_size[1], step.attrs.list("shape")[0]};
+  conv.set_plain(problem, false, x, conv.result_size, step.attrs.list("shape")[0]);
 }
 
 void describe_filter_grad(GemmProblem& problem, const KernelStep& step) {
@@ -149,7 +150,7 @@ void describe_filter_grad(GemmProblem& problem, const KernelStep& step) {
   problem.parts = {{conv.within_window(x), conv.window_corners(x, !bands.empty()), conv.result_rows(!bands.empty()),
                     conv.filter_rows(), bands}};
   conv.set_groups(problem, conv.group_inputs(), conv.group_outputs());
-  if (conv.is_plain_3x3()) problem.plain_3x3 = {false, x, conv.result_size[0], conv.result_size[1], conv.batch};
+  conv.set_plain(problem, false, x, conv.result_size, conv.batch);
 }
 
 // Along one axis, the input positions phase, phase + stride, ... all meet the same taps, which are evenly spaced. The
@@ -219,10 +220,13 @@ void describe_input_grad(GemmProblem& problem, const KernelStep& step) {
   }
   problem.b_column_stride = conv.outputs;
   conv.set_groups(problem, conv.group_outputs(), conv.group_inputs());
-  if (!conv.is_plain_3x3()) return;
-  const PaddedImages turned{
-      conv.batch, g.height, g.width, g.channels, 2 - conv.window.before[0], 2 - conv.window.before[1]};
-  problem.plain_3x3 = {true, turned, conv.size[0], conv.size[1], step.attrs.list("shape")[0]};
+  const PaddedImages turned{conv.batch,
+                            g.height,
+                            g.width,
+                            g.channels,
+                            conv.window.kernel[0] - 1 - conv.window.before[0],
+                            conv.window.kernel[1] - 1 - conv.window.before[1]};
+  conv.set_plain(problem, true, turned, conv.size, step.attrs.list("shape")[0]);
 }
 
 }  // namespace

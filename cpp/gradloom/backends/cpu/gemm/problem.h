@@ -62,10 +62,11 @@ struct GemmProblem {
     std::vector<Band> bands{};  // Empty, or covering all rows in order.
   };
 
-  // A convolution with 3 x 3 filters and no stride, dilation or groups, or one of its gradients. That of the input is
-  // itself such a convolution, with the filters turned round.
-  struct Plain3x3 {
+  // A convolution with no stride, dilation or groups, or one of its gradients. That of the input is itself such a
+  // convolution, with the filters turned round.
+  struct Plain {
     bool is_turned;
+    int64_t filter_height, filter_width;
     PaddedImages images;    // The first operand.
     int64_t height, width;  // Of the result or, for the filter's gradient, of the second operand.
     int64_t whole_batch;    // Before a region cut it into slices.
@@ -87,7 +88,7 @@ struct GemmProblem {
   // A depthwise convolution: a has a column per channel too.
   bool is_channelwise = false;
   std::optional<PaddedImages> padding;  // What a is read from, if not the first operand itself.
-  std::optional<Plain3x3> plain_3x3;
+  std::optional<Plain> plain;
 
   ElementType a_type, b_type;
   bool b_is_packed;  // By an earlier step, and then as float32 whatever its type.

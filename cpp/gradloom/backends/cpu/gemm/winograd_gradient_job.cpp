@@ -17,7 +17,7 @@ class WinogradGradientJob final : public Job {
       : tile_(tile),
         config_(config),
         tiles_(problem, config.side),
-        m_(problem.plain_3x3->images.channels),
+        m_(problem.plain->images.channels),
         n_(problem.n),
         sums_over_batch_(problem.sums_over_batch),
         partial_sums_(9 * m_ * n_, config.k_shards, setting) {

@@ -15,10 +15,10 @@ class FilterTransform {
         pack_(problem.b_type.kernels_in(*tile.kernels).pack_b),
         type_(problem.b_type),
         rows_(problem.parts[0].b_rows),
-        is_turned_(problem.plain_3x3->is_turned),
+        is_turned_(problem.plain->is_turned),
         column_stride_(problem.b_column_stride),
         n_(problem.n),
-        k_(problem.plain_3x3->images.channels),
+        k_(problem.plain->images.channels),
         nr_(tile.nr),
         points_(config.points()),
         tasks_(task_count(setting, static_cast<double>(points_ * k_ * n_) / 4)) {}
@@ -74,7 +74,7 @@ class WinogradJob final : public Job {
         tiles_(problem, config.side),
         filters_(problem, tile, config, setting),
         n_(problem.n),
-        k_(problem.plain_3x3->images.channels) {
+        k_(problem.plain->images.channels) {
     const int64_t m = ceil_div(tiles_.count(), config.m_shards), row_stride = staggered(k_);
     input_stride_ = m * row_stride | kMaxWidth;
     sums_stride_ = m * tile.nr | kMaxWidth;

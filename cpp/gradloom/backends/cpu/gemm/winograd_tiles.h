@@ -13,8 +13,8 @@ class WinogradTiles {
   };
 
   WinogradTiles(const GemmProblem& problem, int64_t side)
-      : inputs_(problem.plain_3x3->images),
-        results_{inputs_.batch, problem.plain_3x3->height, problem.plain_3x3->width, problem.n},
+      : inputs_(problem.plain->images),
+        results_{inputs_.batch, problem.plain->height, problem.plain->width, problem.n},
         side_(side),
         down_(ceil_div(results_.height, side)),
         across_(ceil_div(results_.width, side)) {}

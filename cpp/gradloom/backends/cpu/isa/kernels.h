@@ -58,7 +58,8 @@ struct SparseEntry {
 };
 
 // Row i of c is the sum over the entries from starts[i] to starts[i + 1]. The rows of b and c have room for
-// Kernels::sparse_vectors vectors, however few the columns are.
+// whole vectors, of which there are at most kMostSparseVectors. Rows of c may overlap if the sums are added to them.
+inline constexpr int kMostSparseVectors = 12;
 struct SparseBlock {
   const SparseEntry* entries;
   const int32_t* starts;
@@ -195,9 +196,10 @@ struct Kernels {
 
   // False if any is infinite or NaN, and also if their sum overflows. No zero may be skipped beside those.
   bool (*all_finite)(const float* values, int64_t count);
-  int sparse_vectors;
-  // Appends an entry for each value that is not zero, and returns their end.
-  SparseEntry* (*list_nonzeros)(const float* values, int64_t count, SparseEntry* entries);
+  // Lists each row of `values` after the entries that `starts[0]` counts, and sets the following starts. Column j
+  // multiplies the row of b at `b_rows[j]`.
+  void (*list_nonzeros)(const float* values, int64_t stride, int64_t rows, int64_t columns, const int32_t* b_rows,
+                        bool keeps_zeros, SparseEntry* entries, int32_t* starts);
   void (*sparse_rows)(const SparseBlock&);
 
   Winograd winograd[2];  // For m = 2 and 4.

@@ -6,33 +6,35 @@
 namespace gradloom::cpu {
 namespace {
 
-// Enough sums to keep the multipliers busy, in rows short enough that many fit level 1.
-constexpr int kSparseVectors = kWidth == 16 ? 8 : 12;
-
 bool all_finite(const float* values, int64_t count) {
   float total;
   float_fold<Sum{}>(&total, values, 1, count);
   return __builtin_isfinite(total);
 }
 
-SparseEntry* list_nonzeros(const float* values, int64_t count, SparseEntry* entries) {
-  for (int64_t first = 0; first < count; first += 64) {
-    uint64_t found = 0;
-    for_each_vector(smaller(count - first, 64), [&](int64_t i, auto access) INLINED {
-      found |= uint64_t{lane_bits(access.load(values + first + i) != 0)} << i;
-    });
-    for (; found; found &= found - 1) {
-      const auto step = static_cast<int32_t>(first + __builtin_ctzll(found));
-      *entries++ = {values[step], step * kSparseVectors * kWidth};
+void list_nonzeros(const float* values, int64_t stride, int64_t rows, int64_t columns, const int32_t* b_rows,
+                   bool keeps_zeros, SparseEntry* entries, int32_t* starts) {
+  int32_t count = *starts;
+  for (int64_t row = 0; row < rows; ++row, values += stride) {
+    for (int64_t first = 0; first < columns; first += 64) {
+      const int64_t length = smaller(columns - first, 64);
+      uint64_t found = keeps_zeros ? ~uint64_t{0} >> (64 - length) : 0;
+      for_each_vector(length, [&](int64_t i, auto access)
+                                  INLINED { found |= uint64_t{lane_bits(access.load(values + first + i) != 0)} << i; });
+      for (; found; found &= found - 1) {
+        const int64_t column = first + __builtin_ctzll(found);
+        entries[count++] = {values[column], b_rows[column]};
+      }
     }
+    *++starts = count;
   }
-  return entries;
 }
 
 template <int kVectors>
-void sparse_rows_of(const SparseBlock& given) {
+[[gnu::noinline]] void sparse_rows_of(const SparseBlock& given) {
   const SparseBlock block = given;
   const SparseEntry* entry = block.entries + block.starts[0];
+  const IntVec present = first_lanes(block.columns - (kVectors - 1) * kWidth);
   float* c = block.c;
   for (int64_t i = 0; i < block.rows; ++i, c += block.c_stride) {
     const SparseEntry* const end = block.entries + block.starts[i + 1];
@@ -45,6 +47,7 @@ void sparse_rows_of(const SparseBlock& given) {
       asm("" : "+r"(row));  // One addition, not one per vector.
       UNROLLED for (int v = 0; v < kVectors; ++v) sums[v] += factor * load(row + v * kWidth);
     }
+    sums[kVectors - 1] = from_bits(bits_of(sums[kVectors - 1]) & present);
     if (block.accumulates) {
       UNROLLED for (int v = 0; v < kVectors; ++v) sums[v] += load(c + v * kWidth);
     }
@@ -52,10 +55,12 @@ void sparse_rows_of(const SparseBlock& given) {
   }
 }
 
+template <int kVectors = kMostSparseVectors>
 void sparse_rows(const SparseBlock& block) {
-  if (block.columns <= 4 * kWidth) return sparse_rows_of<4>(block);
-  if (block.columns <= 8 * kWidth) return sparse_rows_of<8>(block);
-  sparse_rows_of<kSparseVectors>(block);
+  if constexpr (kVectors > 1) {
+    if (block.columns <= (kVectors - 1) * kWidth) return sparse_rows<kVectors - 1>(block);
+  }
+  sparse_rows_of<kVectors>(block);
 }
 
 }  // namespace

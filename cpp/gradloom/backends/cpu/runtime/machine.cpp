@@ -78,6 +78,11 @@ const Kernels& narrower(const Kernels& kernels) {
   return std::string_view(kernels.name).starts_with("avx512") ? kernels_named("avx2") : kernels;
 }
 
+bool halves_vectors_of(const Kernels& kernels) {
+  static const bool halves = os::cpu_features().halves_avx512;
+  return halves && (kernels.width == kMaxWidth || kernels.packing == Packing::Quads);
+}
+
 int64_t first_cache_bytes() {
   static const int64_t bytes = os::cache_bytes(1);
   return std::clamp<int64_t>(bytes, 32 << 10, 64 << 10);
