@@ -8,14 +8,14 @@ namespace gradloom::cpu {
 namespace {
 
 // Per element: to scan the sparse operand, to list a nonzero, to copy the dense operand and to store a result.
-constexpr double kScan = 0.6, kTransposedScan = 1.2, kList = 3, kCopy = 0.7, kStore = 0.4, kTransposedStore = 1;
+constexpr double kScan = 0.8, kTransposedScan = 1.4, kList = 0.4, kCopy = 0.7, kStore = 0.4, kTransposedStore = 1;
 // The most values whose nonzeros a task lists at once.
 constexpr int64_t kMostListed = 256 << 10;
 
 double count_of(auto... factors) { return (static_cast<double>(factors) * ...); }
 
 // Of the dense operand, which stays in level 1.
-int64_t block_floats() { return first_cache_bytes() * 3 / 4 / sizeof(float); }
+int64_t block_floats() { return getenv("BF") ? atoi(getenv("BF")) : first_cache_bytes() * 3 / 4 / sizeof(float); }
 
 // Adds up a way's time, as a line in the density.
 struct SparseCost {
@@ -24,7 +24,7 @@ struct SparseCost {
     constexpr double kPerList = 12, kCarry = 2.5;  // To start on a list, and for each vector of its sums.
     constexpr double kLeastPerNonzero = 4;         // A sum waits for its last addition.
     const double vectors = count_of(ceil_div(floats, kernels.width));
-    const double per_vector = getenv("PV") ? atof(getenv("PV")) : halves_vectors_of(kernels) ? 1.1 : 0.7;
+    const double per_vector = getenv("PV") ? atof(getenv("PV")) : halves_vectors_of(kernels) ? 1.2 : 0.7;
     fixed += lists * (kPerList + kCarry * vectors);
     per_density += length * std::max(per_vector * vectors + 1, kLeastPerNonzero);
   }

@@ -33,7 +33,7 @@ class SparseFilterGradient final : public SparseWay {
              take<float>(most_m_ * panels * config.nr)};
     results_stride_ = std::min(config.is_transposed ? most_m_ : panels * config.nr, problem.n);
     prepare_results(step, problem, results_stride_, results_stride_);
-    room_.entries = take<SparseEntry>(most_m_ * pixels);
+    room_.entries = take_entries(most_m_ * pixels);
   }
 
   void run(const Frame& frame) const override {

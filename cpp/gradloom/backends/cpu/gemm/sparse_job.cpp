@@ -72,22 +72,6 @@ double SparseWay::sampled_cost(const Frame& frame) const {
   }
 }
 
-void SparseWay::unpack(const Tile& tile, float* b, int64_t depth, Range k, Range n, const Grid& to) const {
-  const int64_t nr = tile.nr, together = tile.is_plain() ? 1 : kKR;
-  for (int64_t column = n.first; column < n.end;) {
-    const int64_t within = column % nr, count = std::min(nr - within, n.end - column);
-    for (int64_t row = k.first; row < std::min(k.first + together, k.end); ++row) {
-      float* const corner =
-          b + (column - within) * depth + (row - row % together) * nr + within * together + row % together;
-      copy({corner, nr * together, together},
-           {static_cast<float*>(to.data) + (row - k.first) * to.row_stride + column - n.first, to.row_stride * together,
-            1},
-           ceil_div(k.end - row, together), count);
-    }
-    column += count;
-  }
-}
-
 void SparseWay::prepare_results(const KernelStep& step, const GemmProblem& problem, int64_t stride, int64_t columns) {
   sums_stride_ = stride;
   output_stride_ = problem.n;

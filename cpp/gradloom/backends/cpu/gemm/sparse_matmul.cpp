@@ -21,7 +21,7 @@ class SparseMatmul final : public SparseWay {
     room_ = {take<float>(kc * nr), take<int32_t>(blocks * m + 1), take<float>(m * sums_stride_),
              take<float>(config.is_transposed ? m * n : 0)};
     prepare_results(step, problem, results_stride_, config.is_transposed ? m : std::min(n, pair.n));
-    room_.entries = take<SparseEntry>(blocks * m * kc);
+    room_.entries = take_entries(blocks * m * kc);
   }
 
   void run(const Frame& frame) const override {
@@ -51,7 +51,8 @@ class SparseMatmul final : public SparseWay {
     const Grid to{block, config_.nr, 1};
     if (n.size() < config_.nr) std::fill_n(block, k.size() * config_.nr, 0.0f);
     if (b_is_packed_)
-      unpack(tile_, frame.operand(1), pair_.k, k, n, to);
+      for_each_packed_piece(tile_, frame.operand(1), pair_.k, k, n, to,
+                            kernels_.load[static_cast<int>(DType::Float32)]);
     else
       pair_.b.type.loader_in(kernels_)(pair_.b.from(frame, k.first, n.first), to, k.size(), n.size());
     return kernels_.all_finite(block, k.size() * config_.nr);

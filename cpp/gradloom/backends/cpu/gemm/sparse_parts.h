@@ -20,13 +20,12 @@ class SparseWay : public Job {
   void copy(const Grid& from, const Grid& to, int64_t rows, int64_t columns) const {
     kernels_.load[static_cast<int>(DType::Float32)](from, to, rows, columns);
   }
-  // From a b of `depth` rows that was packed for `tile`.
-  void unpack(const Tile& tile, float* b, int64_t depth, Range k, Range n, const Grid& to) const;
 
   template <class Element>
   int64_t take(int64_t count) {
     return reserve(scratch_bytes, count * sizeof(Element));
   }
+  int64_t take_entries(int64_t count) { return take<SparseEntry>(count + kMaxWidth); }
   template <class Element = float>
   static Element* at(std::byte* scratch, int64_t offset) {
     return reinterpret_cast<Element*>(scratch + offset);
@@ -48,6 +47,23 @@ class SparseWay : public Job {
   int64_t epilogue_room_ = 0, sums_stride_ = 0, output_stride_ = 0;
   bool sums_over_batch_ = false;
 };
+
+// Calls body(from, to, rows, columns) for the pieces of a block of b, whose `depth` rows were packed for `tile`.
+void for_each_packed_piece(const Tile& tile, float* b, int64_t depth, Range k, Range n, const Grid& to,
+                           const auto& body) {
+  const int64_t nr = tile.nr, together = tile.is_plain() ? 1 : kKR;
+  for (int64_t column = n.first; column < n.end;) {
+    const int64_t within = column % nr, count = std::min(nr - within, n.end - column);
+    for (int64_t row = k.first; row < std::min(k.first + together, k.end); ++row) {
+      const int64_t phase = row % together;
+      float *const corner = b + (column - within) * depth + (row - phase) * nr + within * together + phase,
+                   *const out = static_cast<float*>(to.data) + (row - k.first) * to.row_stride + column - n.first;
+      body(Grid{corner, nr * together, together}, Grid{out, to.row_stride * together, 1},
+           ceil_div(k.end - row, together), count);
+    }
+    column += count;
+  }
+}
 
 // 0, step, 2 * step and so on.
 std::vector<int32_t> rows_at_every(int64_t step, int64_t count);

@@ -69,6 +69,8 @@ struct SparseBlock {
   float* c;
   int64_t c_stride;
   bool accumulates;
+  const void* const* upcoming;  // Cache lines to fetch meanwhile.
+  int64_t upcoming_per_row;
 };
 
 // A matrix of any element type; strides count elements.
@@ -197,7 +199,7 @@ struct Kernels {
   // False if any is infinite or NaN, and also if their sum overflows. No zero may be skipped beside those.
   bool (*all_finite)(const float* values, int64_t count);
   // Lists each row of `values` after the entries that `starts[0]` counts, and sets the following starts. Column j
-  // multiplies the row of b at `b_rows[j]`.
+  // multiplies the row of b at `b_rows[j]`. The entries need room for a vector more.
   void (*list_nonzeros)(const float* values, int64_t stride, int64_t rows, int64_t columns, const int32_t* b_rows,
                         bool keeps_zeros, SparseEntry* entries, int32_t* starts);
   void (*sparse_rows)(const SparseBlock&);
