@@ -1,4 +1,4 @@
-"""A training step of the U-Net example against the same in PyTorch, from the same weights and batch."""
+"""A training step of the U-Net example against the same in PyTorch, in float32, from the same weights and batch."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ def steps(args: argparse.Namespace) -> tuple[dict[str, Callable[[], float]], gl.
         graph = graph.backward(loss).optimize(gl.optim.AdamW(RATE, weight_decay=0.01))
         return lambda: float(graph.run({x: images, y: masks})[0]), graph, model
 
-    plain, graph, model = own_step(False, False)
+    plain, graph, model = own_step(False, True)
     torch.set_num_threads(graph.context.threads)
     return {
         "PyTorch": torch_step(model, images, masks, torch.contiguous_format),
         "PyTorch, channels last": torch_step(model, images, masks, torch.channels_last),
         "gradloom": plain,
-        "gradloom, with the metric": own_step(True, False)[0],
-        "gradloom, fast_math": own_step(False, True)[0],
+        "gradloom, with the metric": own_step(True, True)[0],
+        "gradloom, --exact": own_step(False, False)[0],
     }, graph
 
 

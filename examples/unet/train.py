@@ -38,6 +38,7 @@ def _parse(argv: _common.Arguments) -> argparse.Namespace:
     add("--lr", type=_common.positive_float, default=5e-3, metavar="RATE", help="the peak (default: %(default)s)")
     add("--val-split", type=_common.fraction, default=0.15, metavar="SHARE", help="(default: %(default)s)")
     add("--workers", type=count, default=2, metavar="N", help="threads that read files (default: %(default)s)")
+    add("--exact", action="store_true", help="do without fast math: no Winograd convolution, bfloat16 or TF32")
     _common.add_context_options(parser)
     _common.add_checkpoint_options(parser)
     args = parser.parse_args(argv)
@@ -81,7 +82,7 @@ def main(argv: _common.Arguments = None) -> None:
         _common.check_writable(path)
     _common.note(f"{len(training)} training and {len(validation)} validation images; {_describe(classes)}")
 
-    ctx = _common.open_context(args)
+    ctx = _common.open_context(args, fast_math=not args.exact)
     model = UNet(ctx, len(classes.names), args.width)
     steps = args.epochs * math.ceil(len(training) / args.batch_size)
     history = gl.fit(

@@ -15,7 +15,7 @@ constexpr int64_t kMostListed = 256 << 10;
 double count_of(auto... factors) { return (static_cast<double>(factors) * ...); }
 
 // Of the dense operand, which stays in level 1.
-int64_t block_floats() { return getenv("BF") ? atoi(getenv("BF")) : first_cache_bytes() * 3 / 4 / sizeof(float); }
+int64_t block_floats() { return first_cache_bytes() * 3 / 4 / sizeof(float); }
 
 // Adds up a way's time, as a line in the density.
 struct SparseCost {
@@ -24,7 +24,7 @@ struct SparseCost {
     constexpr double kPerList = 12, kCarry = 2.5;  // To start on a list, and for each vector of its sums.
     constexpr double kLeastPerNonzero = 4;         // A sum waits for its last addition.
     const double vectors = count_of(ceil_div(floats, kernels.width));
-    const double per_vector = getenv("PV") ? atof(getenv("PV")) : halves_vectors_of(kernels) ? 1.2 : 0.7;
+    const double per_vector = halves_vectors_of(kernels) ? 1.2 : kernels.width == 8 ? 0.62 : 0.7;
     fixed += lists * (kPerList + kCarry * vectors);
     per_density += length * std::max(per_vector * vectors + 1, kLeastPerNonzero);
   }
@@ -67,7 +67,7 @@ int64_t panel_channels(const GemmProblem::Plain& conv, int64_t channels, int64_t
   return most == 0 ? 0 : ceil_div(vectors, ceil_div(vectors, most)) * width;
 }
 
-std::optional<SparseConfig> convolution_way(const GemmProblem& problem, const Setting& setting) {
+std::optional<SparseConfig> convolution_way(const GemmProblem& problem, const Tile& tile, const Setting& setting) {
   constexpr int64_t kMostPixels = 512;  // A panel's sums stay in level 2.
   const GemmProblem::Plain& conv = *problem.plain;
   const PaddedImages& images = conv.images;
@@ -87,7 +87,7 @@ std::optional<SparseConfig> convolution_way(const GemmProblem& problem, const Se
   else
     n_shards = std::min(setting.threads / std::gcd(m_shards, setting.threads), panels);
   const double weights = count_of(problem.k(), n), results = count_of(problem.m(), n);
-  const bool is_transposed = problem.b_is_packed ? setting.kernels.quads && n <= 24 : problem.b_column_stride != 1;
+  const bool is_transposed = problem.b_is_packed ? !tile.is_plain() : problem.b_column_stride != 1;
   SparseCost cost{(is_transposed ? 2 : 1) * kCopy * weights * count_of(m_shards) + kTransposedStore * results};
   const int64_t repeated = m_shards > images.batch ? m_shards * (conv.filter_height - 1) : 0;
   cost.list(count_of(images.batch * images.height + repeated, images.width, channels, n_shards), false);
@@ -145,8 +145,7 @@ double dense_cycles(const GemmProblem& problem, const Tile& tile) {
 std::vector<SparseConfig> choose_sparse(const GemmProblem& problem, const Tile& tile, const Setting& setting) {
   // With fewer, sampling would be a noticeable part of a dense product. A convolution's slices are smaller.
   constexpr double kLeastProducts = 16e6, kLeastConvolutionProducts = 1e6;
-  const double kMostOfDense =
-      getenv("MD") ? atof(getenv("MD")) : 0.9;  // The models are rough, so they must promise a clear gain.
+  constexpr double kMostOfDense = 0.93;  // The models are rough, so they must promise a gain.
   const double products = count_of(problem.m(), problem.n, problem.k());
   std::vector<SparseConfig> ways;
   const auto add = [&](const std::optional<SparseConfig>& way) {
@@ -161,7 +160,7 @@ std::vector<SparseConfig> choose_sparse(const GemmProblem& problem, const Tile& 
     if (problem.is_filter_gradient) {
       for (const bool is_transposed : {false, true}) add(filter_gradient_way(problem, setting, is_transposed));
     } else {
-      add(convolution_way(problem, setting));
+      add(convolution_way(problem, tile, setting));
     }
   }
   for (SparseConfig& way : ways) {
