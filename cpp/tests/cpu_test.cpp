@@ -102,6 +102,28 @@ TEST_CASE("a layer takes the sparse way on each run that has one-hot inputs") {
   }
 }
 
+TEST_CASE("a convolution and its gradients take the sparse ways, and only with zeros") {
+  for (const std::string& isa : float_isas()) {
+    for (const auto& [threads, threshold] : {std::pair(1, 0.9), std::pair(3, 0.9), std::pair(1, -1.0)}) {
+      const ContextPtr context = cpu_context(threads, isa);
+      const Tensor x = relu(random_leaf(context, kInput, {1, 70, 11, 13}) - threshold),
+                   filters = random_leaf(context, kParam, {67, 70, 3, 3}),
+                   y = conv(2, x, filters, {}, {.padding = {1}}),
+                   incoming = relu(random_leaf(context, kInput, y.shape()) - threshold);
+      const Tensors gradients = grad(sum(y * incoming), {x, filters});
+      // The convolution is linear in each operand, so all three are the same number.
+      const auto runner =
+          Runner::create(Graph(context, {sum(y * incoming), sum(gradients[0] * x), sum(gradients[1] * filters),
+                                         sum(unary("abs", y * incoming))}));
+      const int64_t before = cpu::sparse_product_count();
+      const std::vector<Values> sums = run(*runner);
+      INFO(isa, " with ", threads, " threads, from ", threshold);
+      CHECK(cpu::sparse_product_count() - before == (threshold > 0 ? 3 : 0));
+      for (const int i : {1, 2}) CHECK(std::abs(sums[i][0] - sums[0][0]) < 1e-6 * sums[3][0]);
+    }
+  }
+}
+
 TEST_CASE("products of float16 and bfloat16 operands") {
   for (const DType dtype : {DType::Float16, DType::BFloat16}) {
     compare_graph(text("weights of ", dtype), [&](const ContextPtr& context) {

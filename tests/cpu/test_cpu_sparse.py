@@ -140,7 +140,11 @@ def check_random_convolution(seed):
     padding = tuple(int(rng.choice([side // 2, side // 2, 0, side - 1, side])) for side in kernel)
     size = kernel + np.exp(rng.uniform(0, 3.5, 2)).astype(int) - 1
     batch = int(np.clip(rng.uniform(2e6, 4e7) / (inputs * outputs * kernel.prod() * size.prod()), 1, 40))
-    shapes = (batch, inputs, *size), (outputs, inputs, *kernel), (batch, outputs, *(size + 2 * np.array(padding) - kernel + 1))
+    shapes = (
+        (batch, inputs, *size),
+        (outputs, inputs, *kernel),
+        (batch, outputs, *(size + 2 * np.array(padding) - kernel + 1)),
+    )
     x, w, incoming = (rng.standard_normal(shape, "f") for shape in shapes)
     for array in (x, incoming):
         array *= rng.random(array.shape) < rng.choice([0.02, 0.1, 0.3, 1])
@@ -168,5 +172,7 @@ def test_a_convolution_keeps_zeros_beside_infinity(bad, channels):
     expected = expected_convolution(*arrays.values(), 0)
     # Whether a filter meets the zeros around the gradient is left open.
     inner = np.s_[..., 2:-2, 2:-2]
-    for value, right in zip((actual[0], actual[1][inner], actual[2]), (expected[0], expected[1][inner], expected[2]), strict=True):
+    for value, right in zip(
+        (actual[0], actual[1][inner], actual[2]), (expected[0], expected[1][inner], expected[2]), strict=True
+    ):
         np.testing.assert_array_equal(value, right)

@@ -17,8 +17,7 @@ class SparseConvolution final : public SparseWay {
         tile_(tile),
         b_rows_(problem.parts[0].b_rows),
         b_is_packed_(problem.b_is_packed),
-        fetches_ahead_(tile.is_plain() &&
-                       byte_size(DType::Float32, problem.k() * problem.n) > core_cache_bytes() / 8),
+        fetches_ahead_(tile.is_plain() && byte_size(DType::Float32, problem.k() * problem.n) > core_cache_bytes() / 8),
         b_column_stride_(problem.b_column_stride),
         n_(problem.n),
         block_stride_(round_up(conv_.filter_width * config.nr, kernels_.width)),
