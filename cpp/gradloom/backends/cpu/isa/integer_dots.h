@@ -166,10 +166,8 @@ INLINE Vec add_decoded(Vec total, const Format& format, RoundedRow x, int64_t in
   }
 }
 
-// A page ahead, so that its address is translated in time too.
-constexpr int kFetchDistance = 4096;
-// Neighbouring rows share the loads of x, and are fetched as one stream.
-constexpr int kRowsAtOnce = 2;
+// Rows that are multiplied together share the loads of x. They lie far apart, as two streams come faster than one.
+constexpr int kRowsAtOnce = 2, kFetchDistance = 2048;
 
 // A row that ends inside a strip is read up to that strip's end. This many rows come too late for that.
 template <class Format>
@@ -178,22 +176,24 @@ INLINE int64_t rows_without_room(const BlockRows& blocks) {
 }
 
 template <class Format>
-INLINE void dots_of_rows(const uint8_t* row, int64_t stride, int64_t values, RoundedRow x, float* out) {
-  int64_t index = 0;
+INLINE void dots_of_rows(const BlockRows& blocks, int64_t first, int64_t gap, RoundedRow x, float* out) {
+  const uint8_t* row = blocks.data + first * blocks.stride;
+  const int64_t distance = gap * blocks.stride;
+  int64_t values = blocks.values, index = 0;
   Vec totals[kRowsAtOnce] = {};
-  const uint8_t* fetched = row + kFetchDistance;
   const auto add = [&](const IntVec* present) INLINED {
-    UNROLLED for (int line = 0; line < kRowsAtOnce * Format::kBytes; line += 64) __builtin_prefetch(fetched + line);
-    fetched += kRowsAtOnce * Format::kBytes;
-    UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) totals[i] =
-        add_decoded(totals[i], Format{row + i * stride}, x, index, present);
+    UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) {
+      const uint8_t* const own = row + i * distance;
+      UNROLLED for (int line = 0; line < Format::kBytes; line += 64) __builtin_prefetch(own + kFetchDistance + line);
+      totals[i] = add_decoded(totals[i], Format{own}, x, index, present);
+    }
   };
   for (; values >= Format::kValues; values -= Format::kValues, row += Format::kBytes, ++index) add(nullptr);
   if constexpr (Format::kValues > Format::kBlockLength) {
     const IntVec present = first_lanes(values / kGroupLength * 4);
     if (values > 0) add(&present);
   }
-  UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) out[i] = sum_lanes(totals[i]);
+  UNROLLED for (int i = 0; i < kRowsAtOnce; ++i) out[first + i * gap] = sum_lanes(totals[i]);
 }
 
 // Calls body(decoder, index) along a row. Without room after it, its last strip is copied and filled up with zeros.
@@ -216,15 +216,13 @@ INLINE void for_each_decoder(const uint8_t* row, int64_t values, bool has_room, 
 template <class Format>
 void dots(const BlockRows& blocks, const std::byte* rounded, float* out) {
   const RoundedRow x(rounded, blocks.values);
-  const int64_t stride = blocks.stride, values = blocks.values, end = blocks.rows - rows_without_room<Format>(blocks);
-  int64_t row = 0;
-  for (; row + kRowsAtOnce <= end; row += kRowsAtOnce)
-    dots_of_rows<Format>(blocks.data + row * stride, stride, values, x, out + row);
-  for (; row < blocks.rows; ++row) {
+  const int64_t gap = (blocks.rows - smaller(rows_without_room<Format>(blocks), blocks.rows)) / kRowsAtOnce;
+  for (int64_t row = 0; row < gap; ++row) dots_of_rows<Format>(blocks, row, gap, x, out);
+  for (int64_t row = gap * kRowsAtOnce; row < blocks.rows; ++row) {
     Vec total{};
-    for_each_decoder<Format>(blocks.data + row * stride, values, false, [&](const Format& format, int64_t i) INLINED {
-      total = add_decoded(total, format, x, i);
-    });
+    for_each_decoder<Format>(blocks.data + row * blocks.stride, blocks.values, false,
+                             [&](const Format& format, int64_t i)
+                                 INLINED { total = add_decoded(total, format, x, i); });
     out[row] = sum_lanes(total);
   }
 }
