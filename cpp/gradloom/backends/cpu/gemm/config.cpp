@@ -182,8 +182,12 @@ class BlockedChooser {
     config_.is_serial = setting_.threads == 1;
     config_.m_shards = ceil_div(problem_.m(), std::min(block_bytes / row_bytes, kMostMc));
     if (config_.is_serial) return;
-    const int64_t wanted = ceil_div(setting_.threads * kTasksPerThread, config_.m_shards);
-    config_.n_shards = std::min(wanted + (wanted * config_.m_shards) % 2, panels_ / 2);
+    // Shards of N each bring in a, which is slowest across its cache lines.
+    const int64_t wanted =
+        ceil_div(setting_.threads * kTasksPerThread / (a_lies_across_lines() ? 3 : 1), config_.m_shards);
+    config_.n_shards = std::min(wanted, panels_ / 2);
+    const int64_t for_whole_rounds = setting_.threads / std::gcd(config_.n_shards, setting_.threads);
+    if (config_.m_shards > for_whole_rounds) config_.m_shards = round_up(config_.m_shards, for_whole_rounds);
   }
 
   // Few threads may idle in the last round of tasks.
@@ -234,8 +238,9 @@ class BlockedChooser {
     // their hardware with other work drift much further.
     constexpr double kLongCyclesPerThread = 4e6, kDrift = 0.06, kLongDrift = 0.5;
     constexpr double kCyclesToJoin = 3000;  // The threads meet once more before they add up the shards of K.
-    const int64_t gemms = problem_.count(), tiles = ceil_div(problem_.m(), tile_.mr);
-    const double all_cycles = task_cycles(1, 1, 1) * real(gemms);
+    // Parts differ in cost, so a thread takes the same shard of all of them.
+    const int64_t gemms = problem_.c_items.count(), tiles = ceil_div(problem_.m(), tile_.mr);
+    const double all_cycles = task_cycles(1, 1, 1) * real(problem_.count());
     const bool is_long = setting_.threads > 1 && all_cycles > kLongCyclesPerThread * real(setting_.threads);
     const int64_t wanted = task_count(setting_, all_cycles) * (is_long ? 2 : 1);
     config_.is_serial = wanted == 1;
