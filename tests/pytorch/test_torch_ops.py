@@ -36,7 +36,7 @@ def arithmetic(x):
 
 def functions(x):
     inside, positive = x.tanh() * 0.9, x.abs() + 0.1
-    anywhere = "sign sgn floor ceil round trunc exp expm1 sin cos atan erf sigmoid sinh cosh exp2"
+    anywhere = "sign sgn floor ceil round trunc exp expm1 sin cos atan erf sigmoid sinh cosh asinh exp2"
     domains = {anywhere: x, "asin acos tan atanh": inside, "log log1p log2 log10 sqrt rsqrt reciprocal": positive}
     return [getattr(torch, name)(value) for names, value in domains.items() for name in names.split()]
 

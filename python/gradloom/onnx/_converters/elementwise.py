@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from ... import _ops as gl
 from ..._frontend import Tensor
+from ..._ops._hyperbolic import HYPERBOLIC
 from .._values import Value, is_float
 from .registry import Call, Fixed, Wide, converts, formulas, widened
 
@@ -86,26 +86,4 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
 
 
-formulas(
-    Wide,
-    Acosh=lambda x: 2 * gl.log(gl.sqrt((x + 1) * 0.5) + gl.sqrt((x - 1) * 0.5)),
-    Asinh=lambda x: _odd(_asinh, x),
-    Atanh=lambda x: (gl.log1p(x) - gl.log1p(-x)) * 0.5,
-    Cosh=lambda x: 2 * _odd(_sinh, x * 0.5) ** 2 + 1,
-    Sinh=lambda x: _odd(_sinh, x),
-)
-
-
-def _odd(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    sign = gl.where(x < 0, -1.0, 1.0)  # Not abs and sign, whose gradients vanish at zero.
-    return sign * function(x * sign)
-
-
-def _sinh(size: Tensor) -> Tensor:
-    root = gl.exp(size * 0.5)  # exp(size) overflows before the result does.
-    return gl.where(size > 20, root * 0.5 * root, (gl.expm1(size) - gl.expm1(-size)) * 0.5)
-
-
-def _asinh(size: Tensor) -> Tensor:
-    near = gl.log1p(size + size * size / (1 + gl.sqrt(size * size + 1)))
-    return gl.where(size > 1e4, gl.log(size) + math.log(2), near)  # Beyond this, x * x + 1 is x * x.
+formulas(Wide, **{name.title(): function for name, function in HYPERBOLIC.items()})

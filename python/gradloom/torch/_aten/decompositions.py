@@ -21,9 +21,6 @@ def _one_hot(x: Any, count: int = -1) -> Any:
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "split_with_sizes": _split,
     "one_hot": _one_hot,
-    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
-    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
-    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
     "exp2": lambda x: 2.0**x,
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),

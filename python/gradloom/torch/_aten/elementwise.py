@@ -7,6 +7,7 @@ from typing import Any
 
 from ... import _ops as ops
 from ..._frontend import Tensor
+from ..._ops._hyperbolic import HYPERBOLIC
 from .table import TABLE, Converter, Result, converts
 
 _SAME_NAMES = """abs sign floor ceil round trunc exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan tanh erf
@@ -26,6 +27,13 @@ def _plain(function: Converter, out: Result, *operands: Any, **options: Any) -> 
 
 TABLE.update({name: partial(_plain, getattr(ops, name)) for name in _SAME_NAMES.split()})
 TABLE.update({name: partial(_plain, getattr(ops, ours)) for name, ours in _RENAMED.items()})
+
+
+def _in_float32(function: Converter, out: Result, x: Tensor) -> Any:
+    return function(x.astype("float32"))
+
+
+TABLE.update({name: partial(_in_float32, function) for name, function in HYPERBOLIC.items()})
 
 
 def _number(out: Result, x: Any) -> Tensor:
