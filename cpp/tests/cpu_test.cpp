@@ -157,12 +157,11 @@ TEST_CASE("a product's job carries out any config") {
     sharded.m_shards = sharded.n_shards = sharded.k_shards = 2;
     sharded.b_source = cpu::BSource::PackedTogether;
     sharded.packs_a = true;
-    const cpu::ProductConfig configs[] = {
-        cpu::choose_config(problem, setting),
-        {tile, small},
-        {tile, sharded},
-        {tile, cpu::SkinnyConfig{cpu::SkinnyConfig::Kernel::ByRows, false, 48, 3}},
-        {tile, small, {{true, 2, 1, setting.kernels.sparse_vectors * setting.kernels.width, 16, 0, 0}}}};
+    const cpu::ProductConfig configs[] = {cpu::choose_config(problem, setting),
+                                          {tile, small},
+                                          {tile, sharded},
+                                          {tile, cpu::SkinnyConfig{cpu::SkinnyConfig::Kernel::ByRows, false, 48, 3}},
+                                          {tile, small, {{true, 2, 1, 1, 8 * setting.kernels.width, 16, 0, 0}}}};
     for (const cpu::ProductConfig& config : configs) {
       const cpu::JobPtr job = cpu::product_job(step, problem, config, setting);
       std::vector<float> c(expected.size(), NAN);

@@ -119,7 +119,7 @@ def convolution_and_gradients(ctx, x, w, incoming, padding, learns):
     """With `learns`, the filters' gradient goes through an optimizer's fused update."""
     images, given = ctx.input(x.shape), ctx.input(incoming.shape)
     filters = ctx.param(w)
-    y = gl.conv2d(images, filters, padding=padding)
+    y = gl.conv2d(images, filters, np.arange(len(w), dtype="f") % 3, padding=padding)
     loss, feeds = gl.sum(y * given), {images: x, given: incoming}
     if not learns:
         return ctx.graph(y, *gl.grad(loss, [images, filters])).run(feeds)
@@ -129,34 +129,40 @@ def convolution_and_gradients(ctx, x, w, incoming, padding, learns):
 
 def expected_convolution(x, w, incoming, padding):
     x, w = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in (x, w))
-    y = torch.nn.functional.conv2d(x, w, padding=padding)
+    y = torch.conv2d(torch.nn.functional.pad(x, padding[1] + padding[0]), w, torch.arange(len(w)).double() % 3)
     return y.detach(), *torch.autograd.grad(y, [x, w], torch.tensor(incoming, dtype=torch.float64))
+
+
+def check_convolution(rng, threads, inputs, outputs, kernel, padding, size, batch, densities):
+    result_size = np.add(size, np.sum(padding, 1)) - kernel + 1
+    shapes = (batch, inputs, *size), (outputs, inputs, *kernel), (batch, outputs, *result_size)
+    x, w, incoming = (rng.standard_normal(shape, "f") for shape in shapes)
+    for array, density in zip((x, incoming), densities, strict=True):
+        array *= rng.random(array.shape) < density
+    actual = convolution_and_gradients(gl.Context(threads=threads), x, w, incoming, padding, rng.random() < 0.5)
+    for value, expected in zip(actual, expected_convolution(x, w, incoming, padding), strict=True):
+        np.testing.assert_allclose(value, expected, atol=1e-5 * max(float(expected.abs().max()), 1))
 
 
 def check_random_convolution(seed):
     rng = np.random.default_rng(seed)
     inputs, outputs = (int(np.exp(rng.uniform(1, 5.7))) for _ in range(2))
     kernel = rng.choice([1, 2, 3, 3, 3, 5, 7], 2)
-    padding = tuple(int(rng.choice([side // 2, side // 2, 0, side - 1, side])) for side in kernel)
+    padding = [rng.choice([side // 2] * 4 + [0, side - 1, side], 2).tolist() for side in kernel]
     size = kernel + np.exp(rng.uniform(0, 3.5, 2)).astype(int) - 1
     batch = int(np.clip(rng.uniform(2e6, 4e7) / (inputs * outputs * kernel.prod() * size.prod()), 1, 40))
-    shapes = (
-        (batch, inputs, *size),
-        (outputs, inputs, *kernel),
-        (batch, outputs, *(size + 2 * np.array(padding) - kernel + 1)),
-    )
-    x, w, incoming = (rng.standard_normal(shape, "f") for shape in shapes)
-    for array in (x, incoming):
-        array *= rng.random(array.shape) < rng.choice([0.02, 0.1, 0.3, 1])
-    ctx = gl.Context(threads=int(rng.choice([1, 2, 3, 7])))
-    actual = convolution_and_gradients(ctx, x, w, incoming, padding, rng.random() < 0.5)
-    for value, expected in zip(actual, expected_convolution(x, w, incoming, padding), strict=True):
-        np.testing.assert_allclose(value, expected, atol=1e-5 * max(float(expected.abs().max()), 1))
+    threads, densities = int(rng.choice([1, 2, 3, 7])), rng.choice([0.02, 0.02, 0.1, 0.3, 1], 2)
+    check_convolution(rng, threads, inputs, outputs, kernel, padding, size, batch, densities)
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_convolution_of_random_shape_and_zeros_and_its_gradients(seed):
     check_random_convolution(seed)
+
+
+@pytest.mark.parametrize("sides", [[0, 1], [1, 0]])
+def test_a_pointwise_convolution_with_padding_on_one_side(sides):
+    check_convolution(np.random.default_rng(2), 1, 190, 180, (1, 1), [[0, 0], sides], (12, 12), 2, (0.02, 0.02))
 
 
 @pytest.mark.parametrize("channels", [20, 96])
@@ -168,8 +174,8 @@ def test_a_convolution_keeps_zeros_beside_infinity(bad, channels):
     for name in {"images", "gradient"} - {bad}:
         arrays[name] *= rng.random(shapes[name]) < 0.03
     arrays[bad][(1, 17, 2, 1) if bad == "filters" else (1, 17, 7, 7)] = np.inf
-    actual = convolution_and_gradients(gl.Context(), *arrays.values(), 0, False)
-    expected = expected_convolution(*arrays.values(), 0)
+    actual = convolution_and_gradients(gl.Context(), *arrays.values(), [[0, 0], [0, 0]], False)
+    expected = expected_convolution(*arrays.values(), [[0, 0], [0, 0]])
     # Whether a filter meets the zeros around the gradient is left open.
     inner = np.s_[..., 2:-2, 2:-2]
     for value, right in zip(

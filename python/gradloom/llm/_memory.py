@@ -79,8 +79,8 @@ def needs_of(
     loss = loss_on(rows)
     backward = ctx.graph(loss).backward(loss, is_split, _AMPLE_BUDGET)
     update = backward.optimize(optimizer)
-    weights = sum(model._source.tensor(name).nbytes for name, _ in model.config.shapes())
-    weights += (backward if is_split else update)._handle.persistent_bytes()
+    stored = sum(model._source.tensor(name).nbytes for name, _ in model.config.shapes())
+    weights = stored + (backward if is_split else update)._handle.persistent_bytes()
     sizes = [4 * param.size for param in model.parameters()]
     copies = 2 + is_split  # Two moments, and the sum of the gradients.
     if ctx.backend.startswith("cuda"):
@@ -92,12 +92,22 @@ def needs_of(
     has_tail = len(rows) % step_rows % batch_size > 0 or (ranks > 1 and batch_size > 1)
     plans = (1 + is_split + (held_out is not None)) * (1 + has_tail)
     nodes, resident = len(update.nodes), _resident_bytes() + _BYTES_OF_LATE_IMPORTS_AND_SAVING
+    if model._source.is_gguf:  # With huge pages, reading a few of its bytes has made much of the file resident.
+        resident -= _resident_part_of(model._source.path)
+        resident += model._source.path.stat().st_size - stored
     per_node = plans * _BYTES_PER_PLANNED_NODE + (ranks > 1 or has_tail) * _BYTES_PER_NODE_WHILE_PLANNING
     # The output layer's gradient rounds a chunk of the logits to 8 bits.
     workspace = ctx.threads * _BYTES_PER_THREAD + model.config.vocab_size * _BYTES_PER_CLASS
     running = weights + state + nodes * per_node + workspace
     planning = nodes * (_BYTES_PER_SLICED_NODE_WHILE_PLANNING if batch_size > 1 else _BYTES_PER_NODE_WHILE_PLANNING)
     return Needs(resident + running, max(validation, planning - running))
+
+
+def _resident_part_of(file: Path) -> int:
+    if not (mappings := Path("/proc/self/smaps")).exists():
+        return 0
+    pattern = rb" %s\n(?:.*\n)*?Rss: *(\d+)" % re.escape(bytes(file.resolve()))
+    return 1024 * sum(map(int, re.findall(pattern, mappings.read_bytes())))
 
 
 def _resident_bytes() -> int:

@@ -160,7 +160,7 @@ class SparseConvolution final : public SparseWay {
 
   void store_panel(const Frame& frame, Range lines, Range n, std::byte* scratch) const {
     float* sums = at(scratch, room_.sums) + (conv_.filter_width - 1 - conv_.images.left) * config_.nr;
-    const int64_t together = conv_.filter_width == 1 ? lines.size() : 1;
+    const int64_t together = line_floats_ == conv_.width * config_.nr ? lines.size() : 1;
     for (int64_t line = lines.first; line < lines.end; line += together, sums += line_floats_)
       write_results(frame, sums, {line * conv_.width, (line + together) * conv_.width}, n, scratch);
   }
