@@ -43,6 +43,8 @@ def finish_time(tasks: Sequence[float], threads: int) -> float:
 
 def least_of(runs: Sequence[Step]) -> Step:
     """The least of each time over several runs of one step, as other work on the machine only adds to it."""
+    cuts = [tuple(map(len, run.phases)) for run in runs]  # A product may skip zeros in some runs only.
+    runs = [run for run, cut in zip(runs, cuts, strict=True) if cut == max(cuts, key=cuts.count)]
     phases = [list(map(min, zip(*tries, strict=True))) for tries in zip(*(run.phases for run in runs), strict=True)]
     return Step(runs[0].label, min(run.serial for run in runs), phases)
 

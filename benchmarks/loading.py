@@ -21,7 +21,7 @@ from .measure import Row
 SHAPE, BATCH_SIZE = (3, 128, 128), 32
 SAMPLE_BYTES = int(np.prod(SHAPE))
 CAP_MB = 256
-STEPS, ROUNDS = 60, 5
+STEPS, ROUNDS = 40, 11
 
 
 class Records:
@@ -40,7 +40,8 @@ class Records:
 
 def _train(data: Any, **options: Any) -> gl.training.History:
     ctx = gl.Context()
-    layers = [nn.Conv2d(ctx, 3, 16, 4, stride=4), nn.ReLU(), nn.Conv2d(ctx, 16, 64, 3), nn.ReLU()]
+    # Behind a ReLU, a step's time would follow its zeros, and so the order of the samples.
+    layers = [nn.Conv2d(ctx, 3, 16, 4, stride=4), nn.Tanh(), nn.Conv2d(ctx, 16, 64, 3), nn.Tanh()]
     model = nn.Sequential(lambda x: x / 255, *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(ctx, 64, 2))
     return gl.fit(ctx, model, data, gl.optim.AdamW(), batch_size=BATCH_SIZE, progress=False, **options)
 
