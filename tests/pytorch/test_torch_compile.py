@@ -12,7 +12,15 @@ import gradloom as gl
 import pytest
 import torch
 from gradloom.torch import _backend
-from support.pytorch import assert_close, assert_same_gradients, check_compiled, compiled, gradients_of, gradloom_nodes
+from support.pytorch import (
+    Reversed,
+    assert_close,
+    assert_same_gradients,
+    check_compiled,
+    compiled,
+    gradients_of,
+    gradloom_nodes,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -232,16 +240,6 @@ def test_results_alias_and_inputs_change_as_in_pytorch():
         return x, y, counts, start.grad
 
     assert_alike(scenario, InPlace(4, 4))
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(node, x):
-        return x * 1
-
-    @staticmethod
-    def backward(node, gradient):
-        return -gradient
 
 
 def test_what_gradloom_lacks_stays_in_pytorch_with_one_warning():

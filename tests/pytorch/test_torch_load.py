@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support.architectures import build
-from support.pytorch import assert_close, check_loaded
+from support.pytorch import Reversed, assert_close, check_loaded
 from torch import nn
 
 from benchmarks import from_pytorch, gradloom_side, measure
@@ -270,16 +270,6 @@ def test_bfloat16_weights_go_there_and_back(ctx):
     other.load_state_dict(model.state_dict())
     assert torch.equal(other.weight, module.weight) and model(x).dtype.name == "bfloat16"
     np.testing.assert_allclose(model(x).numpy().astype("float32"), module(x).float().detach(), atol=2**-7)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(node, x):
-        return x * 1
-
-    @staticmethod
-    def backward(node, gradient):
-        return -gradient
 
 
 def test_one_error_lists_every_unsupported_op_with_its_line(ctx):

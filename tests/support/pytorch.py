@@ -119,3 +119,13 @@ def gradloom_nodes(tensor):
     names = [node.name() for node in seen]
     others = {name for name in names if "AccumulateGrad" not in name} - {"GradloomBackward"}
     return names.count("GradloomBackward"), others
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(node, x):
+        return x * 1
+
+    @staticmethod
+    def backward(node, gradient):
+        return -gradient
