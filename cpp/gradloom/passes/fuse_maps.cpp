@@ -69,7 +69,14 @@ using Readers = std::vector<int>;
 class Fusion {
  public:
   Fusion(const Schedule& schedule, Steps& steps, Readers& readers)
-      : schedule_(schedule), steps_(steps), readers_(readers) {}
+      : schedule_(schedule), steps_(steps), readers_(readers), follows_product_(readers.size()) {
+    for (const Step& step : steps) {
+      const bool follows = step.product() || follows_product(*step.computation());
+      for (int buffer : step.writes())
+        follows_product_[buffer] =
+            follows_product_[buffer] || (follows && !schedule.buffers[buffer].is_read_before_written());
+    }
+  }
 
   // Moves producers down into their consumer, wherever nothing in between needs them.
   void sink() {
@@ -147,17 +154,17 @@ class Fusion {
     for (const Operand& input : step.inputs) readers_[input.buffer] += change;
   }
 
-  // Joining one number to a map with more inputs makes its other readers wait for those. A loss's divisor would so make
-  // the backward pass wait for the whole batch's total.
+  bool follows_product(const Computation& step) const {
+    return std::ranges::any_of(step.inputs, [&](const Operand& input) { return follows_product_[input.buffer]; });
+  }
+
+  // What the data alone decides, such as how many labels count, must not wait for the network. A loss's divisor would
+  // make the backward pass wait for the forward pass of the whole batch, and so split a region in two.
   bool would_hold_up_others(const MapStep& early, const MapStep& late) const {
     const auto has_other_readers = [&](const Operand& output) {
       return readers_[output.buffer] > std::ranges::count(late.inputs, output.buffer, &Operand::buffer);
     };
-    const auto is_from_early = [&](const Operand& input) {
-      return std::ranges::count(early.outputs, input.buffer, &Operand::buffer) > 0;
-    };
-    return element_count(early.shape()) == 1 && std::ranges::any_of(early.outputs, has_other_readers) &&
-           !std::ranges::all_of(late.inputs, is_from_early);
+    return !follows_product(early) && follows_product(late) && std::ranges::any_of(early.outputs, has_other_readers);
   }
 
   bool join(int first, int second, int home) {
@@ -220,6 +227,7 @@ class Fusion {
   const Schedule& schedule_;
   Steps& steps_;
   Readers& readers_;
+  std::vector<bool> follows_product_;  // For each buffer.
   std::vector<int> last_read_, last_write_;
   int last_fallible_ = -1;
 };
