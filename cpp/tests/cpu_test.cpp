@@ -225,6 +225,16 @@ TEST_CASE("convolutions") {
   });
 }
 
+TEST_CASE("a window of padded lines slides over large images") {
+  const ContextPtr context = cpu_context(2);
+  const Tensor x = random_leaf(context, kInput, {3, 2, 450, 301}), filters = random_leaf(context, kParam, {3, 2, 3, 3}),
+               y = conv(2, x, filters, {}, {.padding = {1}}), terms = y * random_leaf(context, kInput, y.shape());
+  const Tensors gradients = grad(sum(terms), {x, filters});
+  const std::vector<Values> sums = outcome_of(
+      Graph(context, {sum(terms), sum(gradients[0] * x), sum(gradients[1] * filters), sum(unary("abs", terms))}));
+  for (const int i : {1, 2}) CHECK(std::abs(sums[i][0] - sums[0][0]) < 1e-6 * sums[3][0]);
+}
+
 TEST_CASE("training with fast math") {
   // Winograd's method for all three products; then bfloat16, where the machine has it, with odd and banded sums.
   for (const auto& [images, side] : {std::pair{Shape{3, 33, 16, 19}, 3}, {{2, 33, 5, 4}, 1}, {{2, 50, 3, 3}, 5}}) {

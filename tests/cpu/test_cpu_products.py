@@ -4,6 +4,7 @@ import gradloom as gl
 import numpy as np
 import pytest
 import torch
+from gradloom import _core
 from support.instruction_sets import FLOAT_ISAS
 from support.layouts import stored_as
 
@@ -17,12 +18,38 @@ CONVOLUTIONS = [
     (6, 48, 48, 1, 4, 3, {"padding": (3, 1), "stride": (3, 1)}),
     (4, 1100, 49, 6, 5, 1, {"padding": 1}),
 ]
+# Several megabytes once padded, so each thread pads a window, and the filters' gradient is cut along the pixels.
+LARGE_IMAGES = [
+    (7, 16, 17, 131, 150, 3, {"padding": 1}),
+    (9, 40, 35, 77, 70, 3, {"padding": (4, 1), "stride": (2, 3), "dilation": (2, 1)}),
+    (8, 33, 33, 90, 85, 5, {"padding": 2, "groups": 33}),
+    (1700, 20, 9, 5, 6, 2, {"padding": (1, 0)}),
+    (6, 3, 20, 401, 300, 3, {"padding": 9, "stride": 5}),
+]
 
 
 @pytest.mark.parametrize("isa", FLOAT_ISAS)
 @pytest.mark.parametrize("convolution", CONVOLUTIONS)
 def test_a_training_step_matches_pytorch(convolution, isa, monkeypatch):
     monkeypatch.setenv("GRADLOOM_ISA", isa)
+    check_training_step(convolution)
+
+
+@pytest.mark.parametrize("convolution", LARGE_IMAGES)
+def test_a_training_step_on_large_images_matches_pytorch(convolution):
+    check_training_step(convolution)
+
+
+def test_large_images_are_never_padded_whole():
+    ctx = gl.Context(threads=2)
+    x, weight = ctx.input((8, 128, 128, 16)), ctx.param(np.ones((16, 16, 3, 3), "f"))
+    graph = ctx.graph(gl.conv2d(x.transpose(0, 3, 1, 2), weight, padding=1).transpose(0, 2, 3, 1))
+    assert graph.run({x: np.ones(x.shape, "f")})[7, :2, :2, 0].tolist() == [[64, 96], [96, 144]]
+    [phases] = [phases for label, _, phases in _core.log_tasks(graph.compute) if label.startswith("conv")]
+    assert len(phases) == 1
+
+
+def check_training_step(convolution):
     batch, inputs, outputs, height, width, kernel, options = convolution
     rng = np.random.default_rng(0)
     shapes = [(batch, inputs, height, width), (outputs, inputs // options.get("groups", 1), kernel, kernel), outputs]

@@ -153,7 +153,16 @@ def test_causal_attention_equals_a_triangular_mask():
     layer, x = nn.MultiheadAttention(ctx, 6, 2), ctx.constant(np.random.default_rng(0).standard_normal(STEPS))
     causal, weights = layer(x, x, x, need_weights=False, is_causal=True)
     assert weights is None
-    np.testing.assert_allclose(causal, layer(x, x, x, attn_mask=~np.tri(5, dtype=bool))[0], atol=1e-6)
+    masked = layer(x, x, x, attn_mask=~np.tri(5, dtype=bool))
+    np.testing.assert_allclose(causal, masked[0], atol=1e-6)
+    np.testing.assert_allclose(layer(x, x, x, is_causal=True)[1], masked[1], atol=1e-6)
+
+
+def test_causal_attention_holds_no_matrix_of_scores():
+    ctx, length = gl.Context(), 2048
+    layer, x = nn.MultiheadAttention(ctx, 6, 2), ctx.input((1, length, 6))
+    loss = layer(x, x, x, need_weights=False, is_causal=True)[0].sum()
+    assert ctx.graph(loss).backward(loss).arena_bytes < length * length
 
 
 def test_a_sample_that_is_all_padding_gets_no_attention_and_no_gradient():

@@ -103,7 +103,7 @@ CASES = {
     long_sides: ["shares b"],
     few_rows: ["skinny by dots", "skinny by rows", "tile"],
     narrow_and_packed: ["skinny", "packed by"],
-    convolutions: ["conv_input_grad", "conv_filter_grad", "packs a"],
+    convolutions: ["conv_input_grad", "conv_filter_grad", "packs a", "pads a window"],
     winograd: ["winograd 2", "winograd 4"],
     training: ["in a slice"],
     fast_training: ["in training: winograd"],

@@ -90,16 +90,16 @@ class MultiheadAttention(OwningModule):
         if key_padding_mask is not None:
             added = _additive(ctx, key_padding_mask, "key_padding_mask", (batch, keys) if is_batched else (keys,))
             masks.append(added.reshape(batch, 1, 1, keys))
-        if is_causal:
-            masks.append(triu(ctx.full((queries, keys), -math.inf), 1))
         mask = sum(masks[1:], masks[0]) if masks else None
 
-        attended = scaled_dot_product_attention(q, k, v, mask, self.dropout if self.training else 0.0)
+        attended = scaled_dot_product_attention(q, k, v, mask, self.dropout if self.training else 0.0, is_causal)
         order = (2, 0, 1, 3) if is_batched and not self.batch_first else (0, 2, 1, 3)
         outputs = self.out_proj(attended.transpose(order).reshape(query.shape))
         if not need_weights:
             return outputs, None
         scores = q @ k.mT / math.sqrt(width)
+        if is_causal:
+            mask = sum(masks, triu(ctx.full((queries, keys), -math.inf), 1))
         if mask is None or not keys:
             weights = softmax(scores)
         else:

@@ -11,6 +11,8 @@ function(gradloom_add_isa name sources bytes)
     -O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -Wno-psabi
     $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops -fno-tree-ter -fno-tree-loop-distribute-patterns>
     $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-missing-braces -Wno-bitwise-conditional-parentheses -Wno-unknown-pragmas>
+    # Otherwise a change to any other file moves the loops across cache lines, and their speed by a twentieth.
+    $<$<NOT:$<BOOL:${EMSCRIPTEN}>>:-falign-functions=64> $<$<CXX_COMPILER_ID:GNU>:-falign-loops=64>
     # Registers allocated loop by loop leave moves and spills among a tile's sums.
     $<$<CXX_COMPILER_ID:GNU>:-fira-region=one> ${ARGN})
   if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND bytes GREATER 16)

@@ -2,6 +2,7 @@
 #include "gradloom/backends/cpu/gemm/jobs.h"
 #include "gradloom/backends/cpu/gemm/macro_kernel.h"
 #include "gradloom/backends/cpu/gemm/packing.h"
+#include "gradloom/backends/cpu/gemm/padding.h"
 #include "gradloom/backends/cpu/gemm/partial_sums.h"
 #include "gradloom/backends/cpu/maps/map_program.h"
 
@@ -17,15 +18,14 @@ class BlockedJob final : public Job {
         config_(config),
         b_packer_(problem, tile, setting),
         streams_(step, problem),
-        partial_sums_(element_count(step.shape()), config.k_shards, setting),
-        float_kernels_(setting.kernels) {
+        partial_sums_(element_count(step.shape()), config.k_shards, setting) {
     for (GemmProblem::Part& part : problem_.parts) {
       for (Offsets* offsets : {&part.a_rows, &part.a_columns, &part.c_rows}) offsets->tabulate(*setting.tables);
       if (config.b_source != BSource::PackedBefore) part.b_rows.tabulate(*setting.tables);
     }
     if (problem.padding) {
-      reserve(workspace_bytes, problem.padding->bytes());
-      padding_tasks_ = problem.padding->tasks(setting);
+      reserve(workspace_bytes, padder_.emplace(*problem.padding, config.window_lines, setting).workspace_bytes());
+      reserve(scratch_bytes, padder_->scratch_bytes());
     }
     partial_sums_at_ = reserve(workspace_bytes, partial_sums_.bytes());
     if (config.b_source == BSource::PackedTogether)
@@ -34,11 +34,8 @@ class BlockedJob final : public Job {
   }
 
   void run(const Frame& frame) const override {
-    std::byte *a = frame.operands[0], *b = frame.operands[1];
-    if (problem_.padding) {
-      problem_.padding->fill(frame, float_kernels_, padding_tasks_);
-      a = frame.workspace;
-    }
+    std::byte* b = frame.operands[1];
+    if (padder_) padder_->begin(frame);
     if (config_.b_source == BSource::PackedTogether) {
       b = frame.workspace + packed_b_at_;
       b_packer_.run(frame, problem_, reinterpret_cast<float*>(b));
@@ -47,7 +44,7 @@ class BlockedJob final : public Job {
     const int64_t tasks = problem_.count() * config_.m_shards * config_.n_shards * config_.k_shards;
     frame.for_each_range(tasks, config_.is_serial ? 1 : kMostTasks,
                          [&](int64_t first, int64_t end, std::byte* scratch) {
-                           for (int64_t task = first; task < end; ++task) run_task(frame, a, b, task, scratch);
+                           for (int64_t task = first; task < end; ++task) run_task(frame, b, task, scratch);
                          });
     partial_sums_.add_up(frame, frame.workspace + partial_sums_at_);
   }
@@ -97,7 +94,7 @@ class BlockedJob final : public Job {
     return config_.b_source == BSource::PackedBefore || config_.b_source == BSource::PackedTogether;
   }
 
-  void run_task(const Frame& frame, std::byte* a, std::byte* b, int64_t task_number, std::byte* scratch) const {
+  void run_task(const Frame& frame, std::byte* b, int64_t task_number, std::byte* scratch) const {
     int64_t number = task_number;
     const auto digit = [&](int64_t base) { return base == 1 ? 0 : std::exchange(number, number / base) % base; };
     // Neighbouring tasks, which one thread takes, share their rows; and a thread's parts differ in cost, not its rows.
@@ -108,7 +105,8 @@ class BlockedJob final : public Job {
                 columns = shard_of(problem_.n, tile_.nr, config_.n_shards, n_shard);
     if (rows.size() == 0) return;
 
-    a = problem_.a_type.at(a, problem_.a_items.at(item));
+    std::byte* const a =
+        problem_.a_type.at(padder_ ? padder_->start(frame, scratch) : frame.operands[0], problem_.a_items.at(item));
     if (b_is_packed())
       b += (b_packer_.start_of(part_index) + item * round_up(problem_.n, tile_.nr) * tile_.depth(part.b_rows.count())) *
            sizeof(float);
@@ -142,7 +140,7 @@ class BlockedJob final : public Job {
   void run_span(const Task& task, Range span, Range n, Range k) const {
     const GemmProblem::Part& part = task.part;
     const bool is_first = k.first == task.k.first, is_last = k.end == task.k.end;
-    const int64_t* const a_columns = part.a_columns.range(k.first, k.size(), task.room<int64_t>(room_.a_columns));
+    const int64_t* const a_columns = offsets_in_a(task, part.a_columns, k, room_.a_columns);
     GemmArgs args{.b_stride = tile_.nr};
     const int64_t panel_stride = place_b(task, n, k, args);
     for_each_block(span, config_.mc, [&](Range m) {
@@ -221,8 +219,20 @@ class BlockedJob final : public Job {
     return tile_.nr * tile_.depth(k.size());
   }
 
+  // Where the padding is a window, asking for pixels moves it over them.
+  const int64_t* offsets_in_a(const Task& task, const Offsets& all, Range some, int64_t room) const {
+    int64_t* const own = task.room<int64_t>(room);
+    const int64_t* const offsets = all.range(some.first, some.size(), own);
+    if (!config_.window_lines || &all != &problem_.pixels() || some.size() == 0) return offsets;
+    const Range taps = problem_.taps().bounds();
+    const int64_t start =
+        padder_->cover(task.frame, task.scratch, {offsets[0] + taps.first, offsets[some.size() - 1] + taps.end});
+    for (int64_t i = 0; i < some.size(); ++i) own[i] = offsets[i] - start;
+    return own;
+  }
+
   void place_a(const Task& task, Range m, Range k, const int64_t* columns, GemmArgs& args) const {
-    args.a_rows = task.part.a_rows.range(m.first, m.size(), task.room<int64_t>(room_.a_rows));
+    args.a_rows = offsets_in_a(task, task.part.a_rows, m, room_.a_rows);
     args.a_columns = columns;
     args.a_access = task.part.a_columns.is_grouped() ? AAccess::Grouped : AAccess::Indexed;
     if (!a_widener_)
@@ -239,7 +249,7 @@ class BlockedJob final : public Job {
   BPacker b_packer_;
   RowStreams streams_;
   PartialSums partial_sums_;
-  const Kernels& float_kernels_;
+  std::optional<Padder> padder_;
   std::optional<APacker> a_packer_;
   std::optional<AWidener> a_widener_;
   std::optional<MapEpilogue> map_epilogue_;
@@ -248,7 +258,7 @@ class BlockedJob final : public Job {
     int64_t a_rows, c_rows, a_columns, b_rows, owner, a = 0, wide_a = 0, b = 0, sums = 0, epilogue = 0;
   } room_{};  // Offsets into a thread's scratch memory.
   int64_t sums_stride_ = 0, sums_row_count_ = 1;
-  int64_t partial_sums_at_, packed_b_at_ = 0, padding_tasks_ = 1;
+  int64_t partial_sums_at_, packed_b_at_ = 0;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Every decision about how a product runs, made in config.cpp and sparse_config.cpp. The jobs only carry these out.
+// Every decision about how a product runs, made in the three files *config.cpp. The jobs only carry these out.
 #pragma once
 
 #include <variant>
@@ -33,7 +33,8 @@ struct BlockedConfig {
   int64_t mc = 0, nc = 0, kc = 0, m_span = 0;
   BSource b_source = BSource::PackedPerBlock;
   bool packs_a = false;
-  bool keeps_a = false;  // A thread holds all of a task's packed a, which its next task may need too.
+  bool keeps_a = false;      // A thread holds all of a task's packed a, which its next task may need too.
+  int64_t window_lines = 0;  // The lines of padded images that a thread keeps, or 0 to pad them all beforehand.
 
   // The most steps along K that one task has.
   int64_t k_per_shard(const GemmProblem& problem) const;
@@ -88,6 +89,7 @@ struct ProductConfig {
 };
 
 ProductConfig choose_config(const GemmProblem& problem, const Setting& setting);
+BlockedConfig choose_blocked(const GemmProblem& problem, const Tile& tile, const Setting& setting);
 // The ways that can be cheaper than the blocked algorithm with this tile.
 std::vector<SparseConfig> choose_sparse(const GemmProblem& problem, const Tile& tile, const Setting& setting);
 

@@ -26,6 +26,22 @@ int64_t Offsets::at(int64_t index) const {
   return offset;
 }
 
+Range Offsets::bounds() const {
+  Range bounds{base_, base_ + 1};
+  for (const auto& [count, stride] : loops_) (stride < 0 ? bounds.first : bounds.end) += (count - 1) * stride;
+  return bounds;
+}
+
+int64_t Offsets::most_rise(int64_t steps) const {
+  int64_t rise = 0, covered = 0;
+  for (auto loop = loops_.rbegin(); loop != loops_.rend(); ++loop) {
+    rise += steps * std::max<int64_t>(loop->stride - covered, 0);
+    steps = ceil_div(steps, loop->count);
+    covered = loop->count * loop->stride;
+  }
+  return rise;
+}
+
 const int64_t* Offsets::range(int64_t first, int64_t count, int64_t* room) const {
   if (table_) return table_.get() + first;
   const auto [inner_count, stride] = loops_.back();

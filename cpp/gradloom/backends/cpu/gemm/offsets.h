@@ -55,6 +55,10 @@ class Offsets {
   // Whether, from a multiple of KR on, every KR offsets are neighbours.
   bool is_grouped() const { return inner_stride() == 1 && (loops_.size() == 1 || loops_.back().count % kKR == 0); }
   int64_t at(int64_t index) const;
+  // From the lowest offset to just past the highest.
+  Range bounds() const;
+  // Of rising offsets: no two that are `steps` apart differ by more.
+  int64_t most_rise(int64_t steps) const;
   // `count` offsets from `first` on: from the table if there is one, else written to `room`.
   const int64_t* range(int64_t first, int64_t count, int64_t* room) const;
   // Appends numbers that determine the offsets.

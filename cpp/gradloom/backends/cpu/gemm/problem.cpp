@@ -32,7 +32,7 @@ void describe_matmul(GemmProblem& problem, const KernelStep& step) {
 template <class Meets>
 std::vector<Band> bands_of(int64_t lines, int64_t line_rows, int64_t steps, int64_t step_k, const Meets& meets) {
   constexpr int64_t kMostGroups = 1024;      // Beyond that the images are large, and their edges a small part.
-  constexpr int64_t kLeastSavingOneIn = 50;  // Less would not pay for the bands' extra calls.
+  constexpr int64_t kLeastSavingOneIn = 40;  // Less would not pay for the bands' extra calls and their order of pixels.
   if (lines > kMostGroups / steps) return {};
   std::vector<Band> bands;
   int64_t skipped = 0;
@@ -233,39 +233,6 @@ void describe_input_grad(GemmProblem& problem, const KernelStep& step) {
 
 const OperandKernels& ElementType::kernels_in(const Kernels& kernels) const {
   return dtype == DType::Float16 ? kernels.float16 : dtype == DType::BFloat16 ? kernels.bfloat16 : kernels.float32;
-}
-
-int64_t PaddedImages::tasks(const Setting& setting) const {
-  constexpr double kCyclesPerByte = 0.1;
-  return task_count(setting, kCyclesPerByte * static_cast<double>(bytes()));
-}
-
-void PaddedImages::fill(const Frame& frame, const Kernels& kernels, int64_t tasks) const {
-  frame.for_each_range(batch * height, tasks, [&](int64_t first, int64_t end, std::byte*) {
-    fill_rows(kernels, frame.operand(0), reinterpret_cast<float*>(frame.workspace), first, end);
-  });
-}
-
-void PaddedImages::fill_rows(const Kernels& kernels, const float* images, float* padded, int64_t first,
-                             int64_t end) const {
-  const CopyFunction copy = kernels.load[static_cast<int>(DType::Float32)];
-  const int64_t length = width * channels, gap = row_size() - length, corner = top * row_size() + left * channels;
-  float zero = 0;
-  const auto clear = [&](float* start, int64_t rows, int64_t count) {
-    copy({&zero, 0, 0}, {start, row_size(), 1}, rows, count);
-  };
-  for (int64_t image = first / height; image * height < end; ++image) {
-    const int64_t from = std::max<int64_t>(first - image * height, 0), to = std::min(end - image * height, height);
-    float* const start = padded + image * image_size();
-    float* const rows = start + corner + from * row_size();
-    const bool is_last = to == height;
-    if (from == 0) clear(start, 1, corner);
-    copy({const_cast<float*>(images) + (image * height + from) * length, length, 1}, {rows, row_size(), 1}, to - from,
-         length);
-    clear(rows + length, to - from - is_last, gap);
-    const int64_t data_end = corner + (height - 1) * row_size() + length;
-    if (is_last) clear(start + data_end, 1, image_size() - data_end);
-  }
 }
 
 GemmProblem::GemmProblem(const KernelStep& step)

@@ -31,11 +31,7 @@ struct PaddedImages {
   int64_t row_size() const { return padded_width * channels; }
   int64_t image_size() const { return padded_height * row_size(); }
   int64_t bytes() const { return byte_size(DType::Float32, batch * image_size()); }
-  int64_t tasks(const Setting& setting) const;
-  // Copies the frame's first operand to the start of its workspace.
-  void fill(const Frame& frame, const Kernels& kernels, int64_t tasks) const;
-  // Fills the rows from `first` to `end`, counted over all unpadded images, and the border beside them.
-  void fill_rows(const Kernels& kernels, const float* images, float* padded, int64_t first, int64_t end) const;
+  int64_t lines() const { return batch * padded_height; }
 };
 
 // Rows that meet nothing but an image's top or bottom padding outside a range of K. On small images that is much of a
@@ -76,6 +72,9 @@ struct GemmProblem {
 
   int64_t m() const { return parts[0].a_rows.count(); }
   int64_t k() const { return parts[0].a_columns.count(); }
+  // Of a convolution's first part: where its windows start in a, and the offsets within one.
+  const Offsets& pixels() const { return is_filter_gradient ? parts[0].a_columns : parts[0].a_rows; }
+  const Offsets& taps() const { return is_filter_gradient ? parts[0].a_rows : parts[0].a_columns; }
   // How many GEMMs there are.
   int64_t count() const { return c_items.count() * std::ssize(parts); }
 
