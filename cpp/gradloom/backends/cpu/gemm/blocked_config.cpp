@@ -25,7 +25,9 @@ class BlockedChooser {
     }
     if (config_.b_source == BSource::PackedPerBlock && problem.count() == 1) {
       const bool fits = panels_ * tile.nr * tile.depth(problem.k()) <= 4 * most_shared_floats();
-      const bool shares = fits && setting.choice.pick("share_b", is_large_, {0, 1});
+      // An update of weights from a small batch is bound by its map, which is fastest on whole rows, one after another.
+      const bool streams_rows = !problem.register_epilogue && problem.k() <= 2 * kShallowK && problem.m() > kFewRows;
+      const bool shares = fits && setting.choice.pick("share_b", is_large_ || streams_rows, {0, 1});
       if (shares) config_.b_source = BSource::PackedTogether;
       is_large_ = is_large_ && shares;
     }
@@ -142,9 +144,11 @@ class BlockedChooser {
     const double per_b = config_.b_source != BSource::PackedPerBlock ? kPerPackedB
                          : problem_.b_column_stride == 1             ? kPerCopiedB
                                                                      : kPerTransposedB;
+    const bool packs_from_afar = packs_b() && problem_.k() * problem_.n > 2 * cache_floats_;
     const double m = real(ceil_div(problem_.m(), m_shards)), n = real(ceil_div(panels_, n_shards) * tile_.nr),
                  k = real(ceil_div(problem_.k(), k_shards));
-    return m * n * (k + kStepsPerStore) * per_product + k * (n * per_b + m * per_a) + kPerTask;
+    return m * n * (k + kStepsPerStore) * per_product + k * (n * per_b * (packs_from_afar ? 2 : 1) + m * per_a) +
+           kPerTask;
   }
 
   // Sharding K costs a pass over the result and any epilogue, so it is for results too small to shard.

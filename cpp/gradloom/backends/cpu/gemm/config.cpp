@@ -117,6 +117,7 @@ std::optional<SkinnyConfig> choose_skinny(const GemmProblem& problem, const Sett
 // Blocks of about 64 by 64 channels repay their transforms, and leave room in the cache for a few dozen tiles.
 WinogradConfig divide_winograd_gradient(const GemmProblem& problem, const Setting& setting, int64_t side) {
   constexpr int64_t kChannels = 64, kLeastTiles = 16, kMostTiles = 128, kTenthsOfCache = 7;
+  constexpr int64_t kLeastKc = 36;  // With fewer, fetching the sums again costs more than outgrowing the cache.
   const GemmProblem::Plain& conv = *problem.plain;
   const Tile tile = choose_plain_tile(problem, setting);
   WinogradConfig config{side, ceil_div(conv.images.channels, kChannels),
@@ -128,8 +129,7 @@ WinogradConfig divide_winograd_gradient(const GemmProblem& problem, const Settin
                     core_cache_bytes() * kTenthsOfCache / 10 / byte_size(DType::Float32, config.points() * channels);
   if (blocks < 4 * setting.threads)
     config.k_shards = std::clamp<int64_t>(tiles / kLeastTiles, 1, setting.threads / std::gcd(blocks, setting.threads));
-  const int64_t most =
-      setting.choice.pick("kc", std::clamp(fitting, kLeastTiles, kMostTiles), {16, 24, 32, 48, 64, 128});
+  const int64_t most = setting.choice.pick("kc", std::clamp(fitting, kLeastKc, kMostTiles), {16, 24, 32, 48, 64, 128});
   config.kc = even_block(ceil_div(tiles, config.k_shards), most, 1);
   return config;
 }
