@@ -9,6 +9,7 @@ import sys
 
 import gradloom as gl
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from support.architectures import build
@@ -326,3 +327,11 @@ def test_a_loaded_workload_has_the_plan_of_the_one_written_in_gradloom(name):
     sides = from_pytorch.loaded(WORKLOADS[name]), gradloom_side.build(WORKLOADS[name], threads=measure.cores())
     loaded, native = ([(step.name, step.shape) for step in side.graphs[-1].profile(side.feeds, 1)] for side in sides)
     assert loaded == native
+
+
+def test_a_loaded_model_exports_to_onnx_with_any_batch(ctx, tmp_path):
+    module, example, images = convolutional().eval(), torch.randn(3, 2, 6, 6), torch.randn(7, 2, 6, 6)
+    model, path = gl.torch.load(ctx, module, example), tmp_path / "model.onnx"
+    gl.onnx.export(model, example.numpy(), path, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    [scores] = onnxruntime.InferenceSession(path).run(None, {"x": images.numpy()})
+    np.testing.assert_allclose(scores, module(images).detach(), atol=1e-6)
