@@ -69,12 +69,13 @@ using Readers = std::vector<int>;
 class Fusion {
  public:
   Fusion(const Schedule& schedule, Steps& steps, Readers& readers)
-      : schedule_(schedule), steps_(steps), readers_(readers), follows_product_(readers.size()) {
+      : schedule_(schedule), steps_(steps), readers_(readers), follows_network_(readers.size()) {
     for (const Step& step : steps) {
-      const bool follows = step.product() || follows_product(*step.computation());
-      for (int buffer : step.writes())
-        follows_product_[buffer] =
-            follows_product_[buffer] || (follows && !schedule.buffers[buffer].is_read_before_written());
+      for (int buffer : step.writes()) follows_network_[buffer] = schedule.buffers[buffer].place == Place::Leaf;
+    }
+    for (const Step& step : steps) {
+      if (!step.product() && !follows_network(*step.computation())) continue;
+      for (int buffer : step.writes()) follows_network_[buffer] = true;
     }
   }
 
@@ -154,8 +155,8 @@ class Fusion {
     for (const Operand& input : step.inputs) readers_[input.buffer] += change;
   }
 
-  bool follows_product(const Computation& step) const {
-    return std::ranges::any_of(step.inputs, [&](const Operand& input) { return follows_product_[input.buffer]; });
+  bool follows_network(const Computation& step) const {
+    return std::ranges::any_of(step.inputs, [&](const Operand& input) { return follows_network_[input.buffer]; });
   }
 
   // What the data alone decides, such as how many labels count, must not wait for the network. A loss's divisor would
@@ -164,7 +165,7 @@ class Fusion {
     const auto has_other_readers = [&](const Operand& output) {
       return readers_[output.buffer] > std::ranges::count(late.inputs, output.buffer, &Operand::buffer);
     };
-    return !follows_product(early) && follows_product(late) && std::ranges::any_of(early.outputs, has_other_readers);
+    return !follows_network(early) && follows_network(late) && std::ranges::any_of(early.outputs, has_other_readers);
   }
 
   bool join(int first, int second, int home) {
@@ -227,7 +228,8 @@ class Fusion {
   const Schedule& schedule_;
   Steps& steps_;
   Readers& readers_;
-  std::vector<bool> follows_product_;  // For each buffer.
+  // For each buffer, whether it comes from a product or from a leaf that the graph writes.
+  std::vector<bool> follows_network_;
   std::vector<int> last_read_, last_write_;
   int last_fallible_ = -1;
 };
