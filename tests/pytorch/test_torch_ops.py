@@ -4,6 +4,7 @@ import gradloom as gl
 import pytest
 import torch
 from gradloom.torch import _aten
+from gradloom.torch._tracer import Tracer
 from support.pytorch import check_compiled, check_loaded, compiled
 from torch import nn
 from torch.nn import functional as F
@@ -224,3 +225,11 @@ def test_draws_have_pytorchs_distributions():
 def test_every_name_in_the_tables_is_an_op():
     names = [*_aten.TABLE, *_aten.DECOMPOSITIONS]
     assert [name for name in names if not hasattr(torch.ops.aten, name) and not hasattr(torch.ops.prims, name)] == []
+
+
+def test_a_new_literal_is_never_taken_for_a_tensor_that_was_freed():
+    """Each literal leaves a temporary behind, whose address the next one may get."""
+    tracer = Tracer(gl.Context(), {torch.int64: "int64"})
+    with tracer.tracing(False):
+        literals = [torch.tensor([number]).unsqueeze_(0) for number in range(300)]
+    assert [tracer.place_of(literal).read().item() for literal in literals] == list(range(300))

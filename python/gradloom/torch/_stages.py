@@ -63,7 +63,7 @@ class Trace:
     def __init__(self, real: Values, moving: Collection[Node]) -> None:
         self._real, self._moving, self._context = real, moving, shared_context()
         self._tracer, self._records = Tracer(self._context, DTYPES), torch.is_grad_enabled()
-        self._fakes: dict[int, torch.Tensor] = {}
+        self._fakes: dict[torch.Tensor, torch.Tensor] = {}
         self._values: Values = {}
         self._inputs: list[tuple[int, Input, Place]] = []  # Each with its position among the tensors that are read.
         self._count = 0
@@ -84,8 +84,8 @@ class Trace:
 
     def _stand_in(self, tensor: torch.Tensor, may_share: bool) -> torch.Tensor:
         self._count += 1
-        if id(tensor) in self._fakes:
-            return self._fakes[id(tensor)]
+        if tensor in self._fakes:
+            return self._fakes[tensor]
         dtype = self._tracer.dtype_for(tensor)
         if not _is_plain(tensor):
             raise UnsupportedError(f"a {type(tensor).__name__} that has its own dispatch")
@@ -94,7 +94,7 @@ class Trace:
         shared = shared_parameter(self._context, tensor) if is_parameter else None
         leaf = shared.leaf if shared else order.leaf(self._context, tensor.shape, dtype)
         fake = self._tracer.stand_in(leaf if shared else order.logical(leaf), tensor.dtype, tensor.stride())
-        place, self._fakes[id(tensor)] = self._tracer.place_of(fake), fake
+        place, self._fakes[tensor] = self._tracer.place_of(fake), fake
         # The function reads each input as it was before the call, and a write goes back by a copy.
         is_aliased = self._owners[tensor.untyped_storage().data_ptr()] > 1
         place.is_reshapable = False

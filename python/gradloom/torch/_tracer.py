@@ -57,7 +57,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._context, self._dtypes, self._override = context, dtypes, override
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._places: dict[int, Place] = {}  # By the identity of their `layout`, which they keep alive.
+        self._places: dict[torch.Tensor, Place] = {}  # Not by `id`, which a new tensor may take over from a freed one.
         self._depth = 0
 
     @contextlib.contextmanager
@@ -77,17 +77,17 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         with _disable_current_modes(), self._fakes:
             fake = torch.empty(value.shape, dtype=dtype, device="cpu")
             fake = fake if strides is None else fake.new_empty_strided(value.shape, strides)
-        self._places[id(fake)] = Place(value, fake)
+        self._places[fake] = Place(value, fake)
         return fake
 
     def place_of(self, tensor: torch.Tensor) -> Place:
-        if id(tensor) not in self._places:  # A literal, such as torch.tensor([1, 2]), has data.
+        if tensor not in self._places:  # A literal, such as torch.tensor([1, 2]), has data.
             if isinstance(tensor, FakeTensor):
                 raise UnsupportedError("gradloom does not give the positions of a pool's maxima")
             with _disable_current_modes():
                 value = self._context.constant(to_array(tensor), self.dtype_for(tensor))
-            self._places[id(tensor)] = Place(value, tensor)
-        return self._places[id(tensor)]
+            self._places[tensor] = Place(value, tensor)
+        return self._places[tensor]
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
@@ -138,7 +138,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             if not isinstance(changed, View) or not self.place_of(target).is_reshapable:
                 raise UnsupportedError
             self.place_of(target).layout = target.detach()
-            self._places[id(op(*arguments, **options))], changed.layout = changed, target
+            self._places[op(*arguments, **options)], changed.layout = changed, target
         else:
             place = self.place_of(target)
             place.write(changed.read().astype(place.first.dtype), torch.is_grad_enabled())
@@ -159,7 +159,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
         shape, dtype = tuple(fake.shape), self.dtype_for(fake)
         kind = Detached if _name(op) == "detach" else View
-        self._places[id(fake)] = kind(parent, fake, select, lambda whole: op(whole, *settings, **options))
+        self._places[fake] = kind(parent, fake, select, lambda whole: op(whole, *settings, **options))
         return fake
 
     def _converted(self, op: Any, arguments: Any, options: dict[str, Any]) -> Any:
@@ -180,7 +180,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             return NotImplemented
         for fake, value in zip(fakes, values if isinstance(values, tuple) else (values,), strict=False):
             value = _built(value.astype(self.dtype_for(fake)).reshape, tuple(fake.shape))
-            self._places[id(fake)] = Place(value if torch.is_grad_enabled() else ops.stop_gradient(value), fake)
+            self._places[fake] = Place(value if torch.is_grad_enabled() else ops.stop_gradient(value), fake)
         return result
 
 
